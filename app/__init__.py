@@ -1,0 +1,1 @@
+"""Everything between a user and a network: text, generation and the interfaces."""

@@ -1,0 +1,1 @@
+"""Model files, packed weights and their matrix products."""
