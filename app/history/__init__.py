@@ -1,0 +1,1 @@
+"""Saved conversations, shared by the terminal chat and the chat page."""
