@@ -1,0 +1,31 @@
+"""Choosing the operations and the number type for this machine."""
+
+import os
+import sys
+
+import mlx.core as mx
+
+from mlx_run.archs.ops import Ops
+from mlx_run.quant.errors import InputError
+
+DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
+
+
+def uses_cpu_kernels() -> bool:
+    choice = os.environ.get("MLX_RUN_KERNELS", "")
+    if choice not in ("", "mlx"):
+        raise InputError(f"MLX_RUN_KERNELS is {choice!r}; set it to mlx, or unset it.")
+    return not choice and sys.platform == "linux" and mx.default_device() == mx.cpu
+
+
+def choose_dtype(name: str | None) -> mx.Dtype:
+    """By default, a 16-bit type in which activations cannot overflow: the CPU kernels keep theirs in float32."""
+    if name is None:
+        return mx.float16 if uses_cpu_kernels() else mx.bfloat16
+    if name not in DTYPES:
+        raise InputError(f"Unknown dtype {name!r}; choose from {', '.join(DTYPES)}.")
+    return DTYPES[name]
+
+
+def choose_ops(dtype_name: str | None = None) -> Ops:
+    return Ops(choose_dtype(dtype_name))

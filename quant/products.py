@@ -1,0 +1,98 @@
+"""The seam for matrix products. This class is MLX's own, which a Mac runs; `quant.cpu` overrides it on Linux."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+from numpy.typing import NDArray
+
+from mlx_run.quant.forms import DENSE
+from mlx_run.quant.packed import Fused, Packed
+
+Recipe = Callable[[NDArray[Any]], Sequence[NDArray[Any]]]
+"""Turns blocks of a file, bytes [blocks, block size], into a `Packed`'s arrays, each [blocks, ...]."""
+
+
+class Products:
+    lazy = True
+    """Whether calls only build a graph, so that queueing the next step early hides work."""
+
+    def __init__(self, dtype: mx.Dtype) -> None:
+        self.dtype = dtype
+        """Of scales and the attention cache."""
+        self.activation_dtype = dtype
+
+    def dense_dtype(self, stored: mx.Dtype) -> mx.Dtype:
+        """The type in which to hold an unquantised matrix. MLX would promote a product of two types to float32."""
+        return self.dtype
+
+    def allocate(self, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
+        """Zeros, contiguous, for weights or a cache."""
+        return mx.zeros(shape, dtype)
+
+    def repack(self, recipe: Recipe, blocks: NDArray[Any], outputs: Sequence[NDArray[Any]]) -> None:
+        """Write a recipe's results to `outputs`, each contiguous bytes. Called from several threads."""
+        for output, result in zip(outputs, recipe(blocks), strict=True):
+            output.view(result.dtype).reshape(result.shape)[...] = result
+
+    def lookup(self, table: Packed, ids: mx.array) -> mx.array:
+        """Rows of a table, [ids, inputs], in float32."""
+        codes, *scaling = (mx.take(array, ids, axis=0) for array in table.arrays)
+        if table.form != DENSE:
+            biases = scaling[1] if table.biases is not None else None
+            form = table.form
+            codes = mx.dequantize(codes, scaling[0], biases, form.group, form.bits, form.mode, dtype=mx.float32)
+        return _times(codes.astype(mx.float32), table.factor)
+
+    def linear(self, x: mx.array, weights: Fused, bias: mx.array | None = None) -> mx.array:
+        """[tokens, inputs] to [tokens, outputs]. The bias has the activations' type."""
+        y = _side_by_side([self.multiply(x, weight) for weight in weights])
+        return y if bias is None else y + bias
+
+    def exact_linear(self, x: mx.array, weight: Packed) -> mx.array:
+        """`linear` in float32 throughout, with a dense float32 weight."""
+        return x.astype(mx.float32) @ weight.codes.T
+
+    def per_head(self, x: mx.array, weight: Packed) -> mx.array:
+        """[tokens, heads, inputs] to [tokens, heads, outputs], with one matrix of the stack for each head."""
+        return self.multiply(x.swapaxes(0, 1), weight).swapaxes(0, 1)
+
+    def multiply(self, x: mx.array, weight: Packed, transpose: bool = True) -> mx.array:
+        """MLX's broadcasting product of `x` with the weight's transpose, or with the weight as it lies."""
+        form = weight.form
+        if form == DENSE:
+            y = x @ (weight.codes.swapaxes(-1, -2) if transpose else weight.codes)
+        else:
+            assert weight.scales is not None
+            y = mx.quantized_matmul(
+                x, weight.codes, weight.scales, weight.biases, transpose, form.group, form.bits, form.mode
+            )
+        return _times(y, weight.factor)
+
+    def gather(self, x: mx.array, weights: Fused, rows: mx.array | None, experts: mx.array) -> mx.array:
+        """Row `rows[i]` of x [n, 1, inputs] times matrix `experts[i]` of the stacks.
+
+        Without `rows`, x has a row for each of `experts`, which are sorted: Metal's fast case.
+        """
+        return _side_by_side([_times(_gather(x, weight, rows, experts), weight.factor) for weight in weights])
+
+
+def _gather(x: mx.array, weight: Packed, rows: mx.array | None, experts: mx.array) -> mx.array:
+    form, is_sorted = weight.form, rows is None
+    if form != DENSE:
+        assert weight.scales is not None
+        arrays = (weight.codes, weight.scales, weight.biases)
+        return mx.gather_qmm(
+            x, *arrays, rows, experts, True, form.group, form.bits, form.mode, sorted_indices=is_sorted
+        )
+    dtype = x.dtype if mx.default_device() == mx.gpu else mx.float32  # MLX's CPU gathers nothing narrower
+    matrices = weight.codes.astype(dtype).swapaxes(-1, -2)
+    return mx.gather_mm(x.astype(dtype), matrices, rows, experts, sorted_indices=is_sorted).astype(x.dtype)
+
+
+def _times(x: mx.array, factor: float) -> mx.array:
+    return x if factor == 1 else x * factor
+
+
+def _side_by_side(parts: list[mx.array]) -> mx.array:
+    return parts[0] if len(parts) == 1 else mx.concatenate(parts, axis=-1)
