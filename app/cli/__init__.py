@@ -1,0 +1,46 @@
+"""The `mlx-run` command."""
+
+import os
+import signal
+import sys
+
+from mlx_run.app.cli.console import print_error
+from mlx_run.quant.errors import Error
+
+# In the order of the help page. The command NAME is the function or `typer.Typer` called NAME in the module NAME of
+# this package. `--help` imports them all, so each imports what is heavy inside its function.
+COMMANDS = (
+    "prompt",
+    "infill",
+)
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command line and return its exit code. Whatever a user can cause ends in one line, or quietly."""
+    try:
+        from mlx_run.app.cli.dispatch import dispatch
+
+        return dispatch(arguments)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        _discard_output()
+        return 128 + signal.SIGPIPE
+    except Error as error:
+        print_error(str(error))
+    except MemoryError:
+        print_error("Out of memory. Close other programs, or use a smaller model or context.")
+    except OSError as error:
+        print_error(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
+        if sys.stdout and not error.filename:
+            _discard_output()
+    return 1
+
+
+def _discard_output() -> None:
+    """Python flushes at exit, and would report the same failure again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -1,0 +1,133 @@
+"""From a command line to its command, importing no other."""
+
+import os
+import sys
+from collections.abc import Sequence
+from difflib import get_close_matches
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup, TyperOption
+from typer.main import get_command
+
+from mlx_run.app.cli import COMMANDS
+from mlx_run.app.cli.console import has_keyboard, print_error
+
+PROGRAM = "mlx-run"
+_OWN_OPTIONS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
+_HABITS = {"help": "--help", "version": "--version", "list": "models", "ls": "models", "run": "chat -m MODEL"}
+
+
+def dispatch(arguments: list[str]) -> int:
+    group = command_group()
+    if "_MLX_RUN_COMPLETE" in os.environ:
+        group.main(prog_name=PROGRAM)
+    try:
+        with group.make_context(PROGRAM, arguments) as context:
+            group.invoke(context)
+    except typer.Exit as end:
+        return end.exit_code
+    except typer.Abort:
+        return 1
+    except typer.TyperException as error:
+        command = getattr(getattr(error, "ctx", None), "command_path", PROGRAM)
+        message = error.format_message()
+        print_error(f"{message}{'' if message.endswith(('.', '?')) else '.'} See `{command} --help`.")
+        return error.exit_code
+    finally:
+        sys.stdout.flush()
+    return 0
+
+
+def command_group() -> Any:
+    app = typer.Typer(rich_markup_mode=None)
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
+    app.callback(cls=_Commands, context_settings=settings, subcommand_metavar="[TEXT | COMMAND ...]")(_root)
+    return get_command(app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(PROGRAM, version(PROGRAM))
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Run GGUF files and Hugging Face checkpoints with MLX.
+
+    \b
+      mlx-run "Why is the sky blue?"         ask the default model
+      mlx-run -m phi3 "Why is the sky blue?" ask another: a short name, a file, a folder or owner/repo
+      cat notes.md | mlx-run "Summarise"     piped text joins the prompt
+      mlx-run                                chat
+
+    Text without a command goes to `prompt`: `mlx-run prompt --help` lists its options.
+    """
+
+
+class _Commands(TyperGroup):
+    """Builds each command when it is asked for, and supplies the one that a command line leaves out."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name in COMMANDS and cmd_name not in self.commands:
+            target = getattr(import_module(f"mlx_run.app.cli.{cmd_name}"), cmd_name)
+            holder = typer.Typer(rich_markup_mode=None, add_completion=False)
+            if isinstance(target, typer.Typer):
+                holder.add_typer(target, name=cmd_name)
+                self.add_command(get_command(holder).commands[cmd_name])  # type: ignore[attr-defined]
+            else:
+                holder.command(cmd_name)(target)
+                self.add_command(get_command(holder))
+        return self.commands.get(cmd_name)
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        first = args[0] if args else ""
+        if first in COMMANDS or first in _OWN_OPTIONS or (ctx.resilient_parsing and not args):
+            return super().parse_args(ctx, args)
+        at = self._first_text(ctx, args)
+        if at is not None and args[at] in COMMANDS:
+            return super().parse_args(ctx, [args[at], *args[:at], *args[at + 1 :]])
+        at_keyboard = has_keyboard() and not ctx.resilient_parsing
+        if at_keyboard and at == 0:
+            _refuse_slip(ctx, args)
+        chats = at_keyboard and at is None and sys.stdout.isatty() and "chat" in COMMANDS
+        return super().parse_args(ctx, ["chat" if chats else "prompt", *args])
+
+    def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
+        items = super().shell_complete(ctx, incomplete) + self.get_command(ctx, "prompt").shell_complete(
+            ctx, incomplete
+        )
+        return list({item.value: item for item in items}.values())
+
+    def _first_text(self, ctx: Any, args: Sequence[str]) -> int | None:
+        """Where the first word stands that is neither an option nor its value, or that gives a prompt."""
+        options = [option for option in self.get_command(ctx, "prompt").params if isinstance(option, TyperOption)]
+        valued = {name for option in options if not option.is_flag for name in option.opts}
+        words = enumerate(args)
+        for at, word in words:
+            if word == "--" or word.startswith(("-p", "--prompt")) or not word.startswith("-"):
+                return at
+            if word in valued:
+                next(words, None)
+        return None
+
+
+def _refuse_slip(ctx: Any, args: Sequence[str]) -> None:
+    """A mistyped command would otherwise be a prompt, and might start a download."""
+    word = args[0]
+    if word.isalpha() and word.islower() and len(args) <= 2:
+        meant = _HABITS.get(word) or next(iter(get_close_matches(word, COMMANDS, cutoff=0.8)), None)
+        if meant:
+            ctx.fail(
+                f"'{word}' is not a command: try `{PROGRAM} {meant}`, or `{PROGRAM} prompt {word}` to ask a model."
+            )

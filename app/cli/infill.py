@@ -1,0 +1,30 @@
+"""`mlx-run infill`: the text between a prefix and a suffix."""
+
+from typing import Annotated
+
+from typer import Option
+
+from mlx_run.app.cli.console import progress_bar
+from mlx_run.app.cli.options import Loading, Sampling, StatsOption, with_groups
+from mlx_run.app.cli.replies import write_reply
+from mlx_run.app.plaintext import argument_text
+from mlx_run.quant.errors import InputError
+
+
+@with_groups
+def infill(
+    *,
+    prefix: Annotated[str, Option("--prefix", metavar="TEXT", help="The text before the gap.")] = "",
+    suffix: Annotated[str, Option("--suffix", metavar="TEXT", help="The text after the gap.")] = "",
+    loading: Loading,
+    sampling: Sampling,
+    stats: StatsOption = False,
+) -> None:
+    """Fill the gap between a prefix and a suffix, with a code model."""
+    if not (prefix or suffix):
+        raise InputError("There is nothing round the gap: give --prefix, --suffix or both.")
+    before, after = argument_text(prefix, "--prefix"), argument_text(suffix, "--suffix")
+    options = sampling.options()
+    model = loading.load()
+    with progress_bar() as progress, model.stream_infill(before, after, progress=progress, **options) as stream:
+        write_reply(stream, stream.reply, max_tokens=options.get("max_tokens"), stats=stats)
