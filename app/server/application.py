@@ -1,0 +1,33 @@
+"""The ASGI application: the APIs and the chat page, behind the guards."""
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from mlx_run.app.server.errors import UnavailableError, error_response
+from mlx_run.app.server.guards import Guards
+from mlx_run.app.server.secret import page_secret
+from mlx_run.app.server.settings import ServerSettings
+from mlx_run.app.server.worker import Worker
+from mlx_run.quant.errors import Error
+
+
+def create_app(worker: Worker, settings: ServerSettings) -> Starlette:
+    async def health(request: Request) -> Response:
+        if not worker.ready:
+            raise UnavailableError("Loading model")
+        return JSONResponse({"status": "ok"})
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        return error_response(request.scope["path"], error)
+
+    return Starlette(
+        routes=[
+            Route("/health", health),
+        ],
+        middleware=[Middleware(Guards, settings, page_secret())],
+        exception_handlers=dict.fromkeys((Error, HTTPException, ClientDisconnect, Exception), refuse),
+    )

@@ -1,0 +1,152 @@
+"""The models that the server has loaded, and the names that requests may use for them."""
+
+import os
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import mlx_run
+from mlx_run.app.library.installed import find_installed, installed
+from mlx_run.app.library.resolve import resolve
+from mlx_run.app.server.settings import ServerSettings
+from mlx_run.quant.errors import Error, MemoryLimitError, ModelNotFoundError
+from mlx_run.quant.progress import Progress
+
+if TYPE_CHECKING:
+    from mlx_run.app.model import Model
+
+
+def launched() -> bool:
+    """Whether this process is one rank of a job that `mlx.launch` started."""
+    return "MLX_RANK" in os.environ
+
+
+@dataclass(frozen=True)
+class Target:
+    """A model on this machine. Two names for the same files are the same target."""
+
+    name: str = field(compare=False)
+    path: Path
+
+    def without_paths(self, message: str) -> str:
+        """Clients are not told where files are."""
+        for path in (self.path, self.path.resolve()):
+            message = message.replace(str(path), self.name)
+            if path.parent.name:
+                message = message.replace(f"{path.parent}{os.sep}", "").replace(str(path.parent), "its folder")
+        return message
+
+
+class ModelPool:
+    """`known`, `find`, `names` and `loaded` are for any thread. The rest is the worker's."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self.main: Target | None = None
+        """The model that the server was started with."""
+        self._settings = settings
+        self._pinned = launched()  # the other ranks hold the rest of the main model, and can load no other
+        self._models: dict[Target, Model] = {}
+        self._last_used: dict[Target, float] = {}
+        self._found: dict[str, Target] = {}
+
+    def loaded(self) -> list[str]:
+        return [target.name for target in list(self._models)]
+
+    def names(self) -> list[str]:
+        """Every name that a request can use. Reads the disk."""
+        others = [] if self._pinned else [model.name for model in installed() if model.problem is None]
+        return list(dict.fromkeys([self.main.name, *others] if self.main else others))
+
+    def known(self, name: str | None) -> Target | None:
+        """What a name leads to, if that is known without reading the disk."""
+        if self.main and (not name or name == self.main.name):
+            return self.main
+        target = self._found.get((name or "").casefold())
+        return target if target in self._models else None
+
+    def find(self, name: str | None) -> Target:
+        """Looks a client's name up among the installed models. It is never taken as a path or a download."""
+        if not name:
+            return _default_target()
+        model = None if self._pinned else find_installed(name)
+        if model is None:
+            raise ModelNotFoundError(
+                f"This server has no model named {name[:200]!r}. GET /v1/models lists those that it has."
+            )
+        target = self._found[name.casefold()] = Target(model.name, model.path.absolute())
+        return target
+
+    def load_main(self, progress: Progress) -> None:
+        if self._settings.model is None and not self._pinned:
+            return
+        resolved = resolve(self._settings.model, progress=progress)
+        self.main = Target(resolved.name, resolved.path.absolute())
+        self._load(self.main, progress)
+
+    def acquire(self, target: Target, busy: Collection[Target], progress: Progress) -> "Model | None":
+        """The model, loaded in place of others if need be; None while busy models hold the room that it needs."""
+        while target not in self._models:
+            try:
+                self._load(target, progress)
+            except Error as error:
+                if not (isinstance(error, MemoryLimitError) and self._models):
+                    error.args = (target.without_paths(str(error)),)
+                    raise
+                idle = [other for other in self._models if other not in busy]
+                if not idle:
+                    return None
+                self.unload(min(idle, key=self._last_used.__getitem__))
+        return self.use(target)
+
+    def use(self, target: Target) -> "Model":
+        self._last_used[target] = time.monotonic()
+        return self._models[target]
+
+    def unload(self, target: Target) -> None:
+        if not self._pinned:
+            del self._last_used[target]
+            self._models.pop(target).close()
+
+    def unload_idle(self, busy: Collection[Target]) -> None:
+        for target, seconds in self._seconds_left().items():
+            if seconds == 0 and target not in busy:
+                self.unload(target)
+
+    def seconds_until_idle(self) -> float | None:
+        return min(self._seconds_left().values(), default=None)
+
+    def close(self) -> None:
+        while self._models:
+            self._models.popitem()[1].close()
+
+    def _seconds_left(self) -> dict[Target, float]:
+        if self._pinned or not self._settings.idle_seconds:
+            return {}
+        oldest = time.monotonic() - self._settings.idle_seconds
+        return {target: max(used - oldest, 0) for target, used in self._last_used.items()}
+
+    def _load(self, target: Target, progress: Progress) -> None:
+        settings, is_main = self._settings, target == self.main
+        self._models[target] = mlx_run.load(
+            target.path,
+            settings.dtype,
+            context=settings.context,
+            quantize=settings.quantize if is_main else None,
+            force=settings.force and is_main,
+            progress=progress,
+        )
+        self._models[target].name = target.name
+        self.use(target)
+
+
+def _default_target() -> Target:
+    try:
+        resolved = resolve(None, download=False)
+    except Error:
+        raise ModelNotFoundError(
+            "The request names no model, and the default model is not on this machine. "
+            "Name one from GET /v1/models, or run `mlx-run pull`."
+        ) from None
+    return Target(resolved.name, resolved.path.absolute())

@@ -1,0 +1,24 @@
+"""What a server is started with. The command line reads its defaults here, so nothing heavy is imported."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    model: str | None = None
+    """Loaded at the start, and used when a request names no model."""
+    host: str = "127.0.0.1"
+    port: int = 8080
+    """0 picks a free port."""
+    api_key: str | None = None
+    dtype: str | None = None
+    context: int | None = None
+    quantize: int | None = None
+    """For `model` alone, as is `force`: neither may befall a model that a request names."""
+    force: bool = False
+    parallel: int = 8
+    """Requests that are answered at once."""
+    queue: int = 64
+    """Requests that may wait."""
+    idle_seconds: float = 600.0
+    """How long an unused model stays loaded. 0 is for ever."""

@@ -1,0 +1,160 @@
+"""The one thread that owns MLX. It keeps several replies open, so that they share each pass over the weights."""
+
+import asyncio
+import logging
+import queue
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import TYPE_CHECKING, TypeVar
+
+from mlx_run.app.server.errors import BusyError, InternalError, UnavailableError
+from mlx_run.app.server.job import Job, Work
+from mlx_run.app.server.pool import ModelPool, Target
+from mlx_run.app.server.settings import ServerSettings
+from mlx_run.quant.errors import Error
+from mlx_run.quant.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from mlx_run.app.model import Model
+
+DELIVERY_SECONDS = 0.04
+"""The event loop and the client take a core and the GIL from decoding each time they wake, so they wake this rarely."""
+STOPPING = "The server is stopping. Start it again, then repeat the request."
+
+Result = TypeVar("Result")
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    """`run` is the thread's whole life. `generate` and `call` are for the event loop, and `stop` is for anyone."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self.pool = ModelPool(settings)
+        self.ready = False
+        self.requests = 0
+        """Those being answered and those that wait."""
+        self._parallel = settings.parallel
+        self._capacity = settings.parallel + settings.queue
+        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._waiting: list[Job] = []
+        self._running: list[Job] = []
+        self._next_delivery = 0.0
+        self._stopping = False
+
+    @asynccontextmanager
+    async def generate(
+        self, name: str | None, work: Work, *, live: bool = True, progress: Progress = silent
+    ) -> AsyncIterator[Job]:
+        """Waits for a turn, loads the model (which `progress` follows) and opens the stream. Leaving cancels it.
+
+        Unless `live` is set, the pieces may all come at the end.
+        """
+        if self.requests >= self._capacity:
+            raise BusyError(f"The server is busy with {self.requests} requests. Try again in a moment.")
+        self.requests += 1
+        job = None
+        try:
+            job = Job(await self._find(name), work, live=live, progress=progress)
+            self._inbox.put(job)
+            if self._stopping:
+                raise UnavailableError(STOPPING)
+            await job.wait_for_start()
+            yield job
+        finally:
+            self.requests -= 1
+            if job:
+                job.cancel()
+
+    async def call(self, name: str | None, function: Callable[["Model"], Result]) -> Result:
+        """Runs a short function of a model on the worker thread."""
+        results: list[Result] = []
+        async with self.generate(name, lambda model: results.append(function(model))):
+            return results[0]
+
+    async def _find(self, name: str | None) -> Target:
+        if not self.ready:
+            raise UnavailableError("The server is still loading its model. Try again in a moment.")
+        return self.pool.known(name) or await asyncio.to_thread(self.pool.find, name)
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._inbox.put(None)
+
+    def run(self, on_ready: Callable[[], None]) -> None:
+        """Answers requests on the calling thread until `stop`, an interrupt or an exit."""
+        try:
+            self.ready = True
+            on_ready()
+            while not self._stopping:
+                self._receive(wait=not (self._running or self._waiting))
+                self._admit()
+                self._advance()
+                with _failing([]):
+                    self.pool.unload_idle(self._busy())
+        finally:
+            self._stopping = True
+            self._receive(wait=False)
+            for job in self._waiting + self._running:
+                job.finish(UnavailableError(STOPPING))
+
+    def _busy(self) -> set[Target]:
+        return {job.target for job in self._running}
+
+    def _receive(self, *, wait: bool) -> None:
+        with suppress(queue.Empty):
+            while wait or not self._inbox.empty():
+                if job := self._inbox.get(timeout=self.pool.seconds_until_idle() if wait else None):
+                    self._waiting.append(job)
+                wait = False
+        self._waiting = [job for job in self._waiting if not job.cancelled]
+
+    def _admit(self) -> None:
+        """Starts waiting jobs strictly in order, so that one whose model needs room is not starved."""
+        while self._waiting and len(self._running) < self._parallel:
+            job = self._waiting[0]
+            with _failing([job]):
+                if not job.cancelled:
+                    model = self.pool.acquire(job.target, self._busy(), job.progress)
+                    if model is None:
+                        return
+                    job.start(model)
+                    if not job.finished:
+                        self._running.append(job)
+            del self._waiting[0]
+
+    def _advance(self) -> None:
+        for target in self._busy():
+            self._step(target)
+        now = time.monotonic()
+        deliver = now >= self._next_delivery
+        if deliver:
+            self._next_delivery = now + DELIVERY_SECONDS
+        for job in self._running:
+            if not job.finished:
+                with _failing([job]):
+                    job.collect(deliver=deliver or job.reply.stats.reply_tokens == 1)
+        self._running = [job for job in self._running if not job.finished]
+
+    def _step(self, target: Target) -> None:
+        with _failing([job for job in self._running if job.target == target]):
+            try:
+                self.pool.use(target).step()
+            except Exception:
+                self.pool.unload(target)  # its state is in doubt: the next request loads it afresh
+                raise
+
+
+@contextmanager
+def _failing(jobs: Sequence[Job]) -> Iterator[None]:
+    """Ends these jobs with whatever goes wrong inside, and carries on."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic in a Rust library is no Exception
+        if not isinstance(error, Error):
+            log.exception("A request failed")
+        for job in jobs:
+            # A traceback would keep the model's arrays alive, and free them on another thread.
+            job.finish(error.with_traceback(None) if isinstance(error, Error) else InternalError())

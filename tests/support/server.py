@@ -1,0 +1,38 @@
+"""The real server on a free loopback port, for tests."""
+
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+from mlx_run.app.server.serving import serve
+from mlx_run.app.server.settings import ServerSettings
+
+
+@contextmanager
+def running_server(model=None, **settings):
+    """Gives a `RunningServer`, or raises what `serve` raised."""
+    settings = ServerSettings(**{"model": model and str(model), "port": 0, **settings})
+    ready = Future()
+
+    def run():
+        try:
+            serve(settings, ready.set_result)
+        except BaseException as error:
+            ready.set_exception(error)
+
+    thread = threading.Thread(target=run, name="worker", daemon=True)
+    thread.start()
+    server = ready.result()
+    try:
+        yield server
+    finally:
+        server.worker.stop()
+        thread.join()
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
