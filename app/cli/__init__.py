@@ -12,6 +12,7 @@ from mlx_run.quant.errors import Error
 COMMANDS = (
     "prompt",
     "infill",
+    "serve",
 )
 
 

@@ -4,10 +4,10 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.responses import Response
 
-from mlx_run.app.server.errors import UnavailableError, error_response
+from mlx_run.app.server.apis.routes import api_routes
+from mlx_run.app.server.errors import error_response
 from mlx_run.app.server.guards import Guards
 from mlx_run.app.server.secret import page_secret
 from mlx_run.app.server.settings import ServerSettings
@@ -16,17 +16,12 @@ from mlx_run.quant.errors import Error
 
 
 def create_app(worker: Worker, settings: ServerSettings) -> Starlette:
-    async def health(request: Request) -> Response:
-        if not worker.ready:
-            raise UnavailableError("Loading model")
-        return JSONResponse({"status": "ok"})
-
     async def refuse(request: Request, error: Exception) -> Response:
         return error_response(request.scope["path"], error)
 
     return Starlette(
         routes=[
-            Route("/health", health),
+            *api_routes(worker),
         ],
         middleware=[Middleware(Guards, settings, page_secret())],
         exception_handlers=dict.fromkeys((Error, HTTPException, ClientDisconnect, Exception), refuse),

@@ -31,7 +31,6 @@ class Worker:
 
     def __init__(self, settings: ServerSettings) -> None:
         self.pool = ModelPool(settings)
-        self.ready = False
         self.requests = 0
         """Those being answered and those that wait."""
         self._parallel = settings.parallel
@@ -40,6 +39,7 @@ class Worker:
         self._waiting: list[Job] = []
         self._running: list[Job] = []
         self._next_delivery = 0.0
+        self._ready = False
         self._stopping = False
 
     @asynccontextmanager
@@ -55,7 +55,7 @@ class Worker:
         self.requests += 1
         job = None
         try:
-            job = Job(await self._find(name), work, live=live, progress=progress)
+            job = Job(await self.find(name), work, live=live, progress=progress)
             self._inbox.put(job)
             if self._stopping:
                 raise UnavailableError(STOPPING)
@@ -72,9 +72,12 @@ class Worker:
         async with self.generate(name, lambda model: results.append(function(model))):
             return results[0]
 
-    async def _find(self, name: str | None) -> Target:
-        if not self.ready:
+    def check_ready(self) -> None:
+        if not self._ready:
             raise UnavailableError("The server is still loading its model. Try again in a moment.")
+
+    async def find(self, name: str | None) -> Target:
+        self.check_ready()
         return self.pool.known(name) or await asyncio.to_thread(self.pool.find, name)
 
     def stop(self) -> None:
@@ -84,7 +87,7 @@ class Worker:
     def run(self, on_ready: Callable[[], None]) -> None:
         """Answers requests on the calling thread until `stop`, an interrupt or an exit."""
         try:
-            self.ready = True
+            self._ready = True
             on_ready()
             while not self._stopping:
                 self._receive(wait=not (self._running or self._waiting))
