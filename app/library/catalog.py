@@ -1,0 +1,90 @@
+"""Short names for the published models of our families."""
+
+from dataclasses import dataclass
+
+from mlx_run.app.settings import default_model
+from mlx_run.quant.home import home
+
+
+@dataclass(frozen=True)
+class CatalogModel:
+    name: str
+    ref: str
+    description: str
+    download_bytes: int
+    needed_bytes: int
+    """An estimate: the repacked weights, and the cache of a short chat."""
+
+
+def _model(name: str, ref: str, description: str, download_gb: float, needed_gb: float) -> CatalogModel:
+    return CatalogModel(name, ref, description, round(download_gb * 1e9), round(needed_gb * 1e9))
+
+
+STARTER = _model("starter", "HuggingFaceTB/SmolLM2-360M-Instruct", "SmolLM2 360M: tiny, for a first try", 0.73, 0.8)
+CATALOG = (
+    STARTER,
+    _model(
+        "starcoder",
+        "mradermacher/starcoderbase-1b-GGUF/starcoderbase-1b.Q4_K_M.gguf",
+        "StarCoderBase 1B: completes and fills in code; no chat",
+        0.79,
+        1.0,
+    ),
+    _model("qwen3-1.7b", "unsloth/Qwen3-1.7B-GGUF/Qwen3-1.7B-Q4_K_M.gguf", "Qwen3 1.7B: quick, reasons", 1.11, 1.6),
+    _model("qwen3", "Qwen/Qwen3-4B-GGUF/Qwen3-4B-Q4_K_M.gguf", "Qwen3 4B: reasons and calls tools", 2.50, 3.2),
+    _model(
+        "phi3",
+        "bartowski/Phi-3.5-mini-instruct-GGUF/Phi-3.5-mini-instruct-Q4_K_M.gguf",
+        "Phi-3.5-mini, 3.8B: general chat",
+        2.39,
+        3.6,
+    ),
+    _model("phi3-small", "microsoft/Phi-3-small-8k-instruct", "Phi-3-small, 7B, 16-bit: -q 4 fits 16 GB", 14.8, 15.1),
+    _model(
+        "glm-4.7-flash",
+        "unsloth/GLM-4.7-Flash-GGUF/GLM-4.7-Flash-Q4_K_M.gguf",
+        "GLM-4.7-Flash, 30B (3B active): reasons, codes and calls tools",
+        18.3,
+        21.2,
+    ),
+    _model(
+        "phi3.5-moe",
+        "bartowski/Phi-3.5-MoE-instruct-GGUF/Phi-3.5-MoE-instruct-Q4_K_M.gguf",
+        "Phi-3.5-MoE, 42B (6.6B active): general chat",
+        25.3,
+        29.4,
+    ),
+)
+
+_SUGGESTED = ("glm-4.7-flash", "qwen3", "qwen3-1.7b")
+_COMFORTABLE_SHARE = 0.8
+
+
+def catalog_model(name: str) -> CatalogModel | None:
+    return next((model for model in CATALOG if model.name == name.lower()), None)
+
+
+def suggestion() -> CatalogModel | None:
+    """The best model for general use that leaves this machine room for a long chat."""
+    from mlx_run.app.memory import memory_limit
+
+    room = _COMFORTABLE_SHARE * memory_limit()
+    return next((model for model in map(catalog_model, _SUGGESTED) if model and model.needed_bytes <= room), None)
+
+
+def first_run_advice() -> str | None:
+    """A line that suggests a better model than the starter. It is given once, and not to one who chose a default."""
+    from mlx_run.app.memory import format_bytes
+
+    given = home() / "starter-advice-given"
+    if given.exists() or default_model() or not (better := suggestion()):
+        return None
+    try:
+        given.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        given.touch()
+    except OSError:
+        return None  # It could not be given only once.
+    return (
+        f"This is the small starter model. {better.name} answers far better and fits this machine: "
+        f"`mlx-run default {better.name}` switches to it (a download of {format_bytes(better.download_bytes)})."
+    )

@@ -1,0 +1,112 @@
+"""One file from the hub into its cache.
+
+huggingface_hub's own download throws away what it has when its process ends. This one keeps it, and uses that
+library's connection, token, locks and layout.
+"""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx2
+from filelock import FileLock, Timeout
+from huggingface_hub import constants, get_session
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+from mlx_run.quant.errors import Error
+
+_SHA256_DIGITS = 64
+_REQUEST_BYTES = 8 * 2**30  # The hub serves no single response of over 50 GB.
+_RETRY_PAUSES = (0.2, 1.0, 3.0)
+
+
+class DownloadError(Error):
+    """The hub, the network or the disk did not let a download finish."""
+
+
+@dataclass(frozen=True)
+class Transfer:
+    url: str
+    size: int
+    blob: Path
+    """Named by its hash: SHA-256 for a large file."""
+    link: Path
+
+    @property
+    def _partial(self) -> Path:
+        return self.blob.with_suffix(".incomplete")
+
+    def received(self) -> int:
+        for path in (self._partial, self.blob):
+            with suppress(FileNotFoundError):
+                return min(path.stat().st_size, self.size)
+        return 0
+
+    def run(self) -> Iterator[int]:
+        """Yields the bytes received so far. The file gets its name only once it is whole and checked."""
+        repo = self.blob.parent.parent
+        lock = FileLock(repo.parent / ".locks" / repo.name / f"{self.blob.name}.lock")
+        while not lock.is_locked:
+            try:
+                lock.acquire(timeout=0.2)
+            except Timeout:
+                yield self.received()  # Another process is fetching this file.
+        try:
+            if not self.blob.exists():
+                yield from self._receive()
+                self._verify()
+                self._partial.replace(self.blob)
+            if not self.link.exists():
+                self.link.parent.mkdir(parents=True, exist_ok=True)
+                self.link.unlink(missing_ok=True)
+                self.link.symlink_to(os.path.relpath(self.blob, self.link.parent))
+        finally:
+            lock.release()
+        yield self.size
+
+    def _receive(self) -> Iterator[int]:
+        self.blob.parent.mkdir(parents=True, exist_ok=True)
+        self._partial.touch()
+        pauses = list(_RETRY_PAUSES)
+        furthest = self.received()
+        while (start := self.received()) < self.size:
+            with suppress(httpx2.NetworkError, httpx2.TimeoutException, httpx2.RemoteProtocolError):
+                yield from self._request(start)
+            if self.received() > furthest:
+                furthest, pauses = self.received(), list(_RETRY_PAUSES)
+            elif pauses:
+                time.sleep(pauses.pop(0))
+            else:
+                raise DownloadError(
+                    f"The connection broke at {100 * self.received() // self.size}% of {self.link.name}: "
+                    "run the command again, and the download will resume."
+                )
+
+    def _request(self, start: int) -> Iterator[int]:
+        headers = {**build_hf_headers(library_name="mlx-run"), "Accept-Encoding": "identity"}
+        if start or self.size > _REQUEST_BYTES:
+            headers["Range"] = f"bytes={start}-{min(start + _REQUEST_BYTES, self.size) - 1}"
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with get_session().stream("GET", self.url, headers=headers, timeout=timeout, follow_redirects=True) as response:
+            hf_raise_for_status(response)
+            with self._partial.open("ab" if response.status_code == 206 else "wb") as file:
+                for chunk in response.iter_bytes():
+                    file.write(chunk)
+                    if file.tell() > self.size:
+                        break
+                    yield file.tell()
+
+    def _verify(self) -> None:
+        with self._partial.open("r+b") as file:
+            os.fsync(file.fileno())
+            sound = self._partial.stat().st_size == self.size and (
+                len(self.blob.name) != _SHA256_DIGITS
+                or hashlib.file_digest(file, "sha256").hexdigest() == self.blob.name
+            )
+        if not sound:
+            self._partial.unlink()
+            raise DownloadError(f"{self.link.name} arrived damaged and was discarded: run the command again.")
