@@ -12,6 +12,11 @@ from mlx_run.quant.errors import Error
 COMMANDS = (
     "prompt",
     "infill",
+    "models",
+    "pull",
+    "default",
+    "inspect",
+    "history",
     "serve",
 )
 

@@ -8,6 +8,7 @@ from mlx_run.app.reply import FinishReason, Reply, Stats
 
 UNSAVED = 0
 """The id of a conversation or message that is not in the store."""
+TITLE_LENGTH = 60
 
 
 @dataclass(frozen=True)
@@ -64,3 +65,8 @@ def chat_messages(system: str, messages: Sequence[Message]) -> list[dict[str, An
         reasoning = {"reasoning_content": message.reasoning} if message.reasoning else {}
         turns.append({"role": message.role, "content": message.content, **reasoning})
     return turns
+
+
+def title_for(question: str) -> str:
+    line = " ".join(question.strip().partition("\n")[0].split()) or "New conversation"
+    return line if len(line) <= TITLE_LENGTH else line[: TITLE_LENGTH - 1].rstrip() + "…"

@@ -12,14 +12,13 @@ from pathlib import Path
 from sqlite3 import Connection, Row
 from typing import Any
 
-from mlx_run.app.history.conversation import UNSAVED, Conversation, Listing, Message
+from mlx_run.app.history.conversation import UNSAVED, Conversation, Listing, Message, title_for
 from mlx_run.app.history.database import transaction
 from mlx_run.app.history.search import distinct_words, excerpt
 from mlx_run.app.reply import Stats
 from mlx_run.quant.errors import InputError
 from mlx_run.quant.home import home
 
-TITLE_LENGTH = 60
 MOST_SEARCH_WORDS = 100
 LARGEST_INTEGER = 2**63 - 1
 
@@ -72,7 +71,7 @@ class History:
                 database.execute("UPDATE conversations SET updated = ? WHERE id = ?", (now, conversation_id))
             else:
                 messages = kept + messages
-                title = conversation.title or _title(messages[0].content if messages else "")
+                title = conversation.title or title_for(messages[0].content if messages else "")
                 (conversation_id,) = database.execute(
                     "INSERT INTO conversations VALUES (NULL, ?, ?, ?, ?, ?, ?) RETURNING id",
                     (title, conversation.model, conversation.system, json.dumps(conversation.options), now, now),
@@ -166,8 +165,3 @@ def _index(database: Connection, conversation_id: int) -> Conversation:
     text = " ".join([conversation.title, *(message.content for message in conversation.messages)])
     database.execute("REPLACE INTO search VALUES (?, ?)", (conversation_id, " ".join(distinct_words(text))))
     return conversation
-
-
-def _title(question: str) -> str:
-    line = " ".join(question.strip().partition("\n")[0].split()) or "New conversation"
-    return line if len(line) <= TITLE_LENGTH else line[: TITLE_LENGTH - 1].rstrip() + "…"
