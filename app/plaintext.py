@@ -32,7 +32,7 @@ def read_text_file(path: str | Path) -> str:
 
 def argument_text(argument: str, name: str) -> str:
     """A command-line argument, by the same rules."""
-    return _decode(os.fsencode(argument), name)
+    return _decode(argument.encode(errors="surrogateescape"), name)
 
 
 def _decode(data: bytes, name: str) -> str:

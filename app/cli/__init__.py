@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
 from mlx_run.app.cli.console import print_error
 from mlx_run.quant.errors import Error
@@ -22,6 +23,10 @@ COMMANDS = (
 
 
 def main() -> None:
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed by the shell
+            setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
+        getattr(sys, name).reconfigure(encoding="utf-8", errors="replace")
     sys.exit(run(sys.argv[1:]))
 
 
@@ -42,7 +47,7 @@ def run(arguments: list[str]) -> int:
         print_error("Out of memory. Close other programs, or use a smaller model or context.")
     except OSError as error:
         print_error(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
-        if sys.stdout and not error.filename:
+        if not error.filename:
             _discard_output()
     return 1
 

@@ -15,6 +15,7 @@ _CONTROLS: dict[int, str | None] = {
 }
 _CONTROLS[0x1B] = "␛"
 _ERASE_LINE = "\r\x1b[K"
+_DOWNLOADING = "Downloading"
 _BAR_DELAY = 0.3
 _BAR_INTERVAL = 0.1
 _BAR_WIDTH = 24
@@ -68,22 +69,34 @@ def _one_line(text: str) -> str:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Progress]:
-    """A `Progress` that draws on a terminal once a stage proves slow, and erases itself when the stage ends."""
+def progress_bar(model: str | None = None) -> Iterator[Progress]:
+    """A `Progress` that draws on a terminal once a stage proves slow, and erases itself when the stage ends.
+
+    A download of `model` is announced first.
+    """
     if not sys.stderr.isatty():
         yield silent
         return
-    bar = _Bar()
+    bar = _Bar(model)
     try:
         yield bar.update
     finally:
         bar.erase()
 
 
+def _announce(model: str, size: int) -> None:
+    from mlx_run.app.memory import format_bytes, memory_limit
+
+    notice(f"Fetching {model}, {format_bytes(size)}. Ctrl-C stops it; the same command resumes.")
+    if size > (limit := memory_limit()):
+        notice(f"That is more than this machine's {format_bytes(limit)} of memory for models.")
+
+
 class _Bar:
     """Written out because importing a library's bar would delay every first token."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: str | None) -> None:
+        self._model = model
         self._stage: str | None = None
         self._started = self._due = 0.0
         self._done_at_start = 0
@@ -96,6 +109,8 @@ class _Bar:
             self.erase()
         elif stage != self._stage:
             self._stage, self._started, self._done_at_start, self._due = stage, now, done, now + _BAR_DELAY
+            if stage == _DOWNLOADING and self._model:
+                _announce(self._model, total)
         elif now >= self._due:
             self._due = now + _BAR_INTERVAL
             self._draw(stage, done, total, (done - self._done_at_start) / (now - self._started))
@@ -109,7 +124,7 @@ class _Bar:
         from mlx_run.app.memory import format_bytes
 
         line = f"{stage} {('━' * (_BAR_WIDTH * done // total)).ljust(_BAR_WIDTH, '·')} {100 * done // total:2}%"
-        if stage == "Downloading":
+        if stage == _DOWNLOADING:
             line += f" of {format_bytes(total)}, {format_bytes(max(int(rate), 0))}/s"
         if rate > 0:
             minutes, seconds = divmod(round((total - done) / rate), 60)

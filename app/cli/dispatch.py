@@ -33,7 +33,9 @@ def dispatch(arguments: list[str]) -> int:
     except typer.TyperException as error:
         command = getattr(getattr(error, "ctx", None), "command_path", PROGRAM)
         message = error.format_message()
-        print_error(f"{message}{'' if message.endswith(('.', '?')) else '.'} See `{command} --help`.")
+        dashed_text = any(word.startswith("-") and " " in word.partition("=")[0] for word in arguments)
+        remedy = "Put `--` before text that starts with a dash." if dashed_text else f"See `{command} --help`."
+        print_error(f"{message}{'' if message.endswith(('.', '?')) else '.'} {remedy}")
         return error.exit_code
     finally:
         sys.stdout.flush()
@@ -63,10 +65,10 @@ def _root(
     """Run GGUF files and Hugging Face checkpoints with MLX.
 
     \b
-      mlx-run "Why is the sky blue?"         ask the default model
-      mlx-run -m phi3 "Why is the sky blue?" ask another: a short name, a file, a folder or owner/repo
-      cat notes.md | mlx-run "Summarise"     piped text joins the prompt
-      mlx-run                                chat
+      mlx-run "Why is the sky blue?"      Ask the default model.
+      mlx-run -m phi3 "And at dusk?"      Ask another: a name, path or owner/repo.
+      cat notes.md | mlx-run "Summarise"  Piped text joins the prompt.
+      mlx-run                             Chat.
 
     Text without a command goes to `prompt`: `mlx-run prompt --help` lists its options.
     """
@@ -100,7 +102,7 @@ class _Commands(TyperGroup):
         at_keyboard = has_keyboard() and not ctx.resilient_parsing
         if at_keyboard and at == 0:
             _refuse_slip(ctx, args)
-        chats = at_keyboard and at is None and sys.stdout.isatty() and "chat" in COMMANDS
+        chats = at_keyboard and at is None and sys.stdout.isatty()
         return super().parse_args(ctx, ["chat" if chats else "prompt", *args])
 
     def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
@@ -111,15 +113,20 @@ class _Commands(TyperGroup):
 
     def _first_text(self, ctx: Any, args: Sequence[str]) -> int | None:
         """Where the first word stands that is neither an option nor its value, or that gives a prompt."""
-        options = [option for option in self.get_command(ctx, "prompt").params if isinstance(option, TyperOption)]
-        valued = {name for option in options if not option.is_flag for name in option.opts}
         words = enumerate(args)
         for at, word in words:
             if word == "--" or word.startswith(("-p", "--prompt")) or not word.startswith("-"):
                 return at
-            if word in valued:
+            if self._takes_value(ctx, word):
                 next(words, None)
         return None
+
+    def _takes_value(self, ctx: Any, word: str) -> bool:
+        """As the first command that knows the option has it."""
+        options = (option for name in COMMANDS for option in self.get_command(ctx, name).params)
+        return next(
+            (not each.is_flag for each in options if isinstance(each, TyperOption) and word in each.opts), False
+        )
 
 
 def _refuse_slip(ctx: Any, args: Sequence[str]) -> None:

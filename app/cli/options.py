@@ -33,6 +33,7 @@ def complete_model(incomplete: str) -> list[str]:
 _MODEL = "A short name, a name from `mlx-run models`, a file, a folder, owner/repo[:Q4_K_M] or its address."
 
 ModelArgument = Annotated[str, Argument(metavar="MODEL", help=_MODEL, autocompletion=complete_model)]
+OptionalModelArgument = Annotated[str | None, Argument(metavar="MODEL", help=_MODEL, autocompletion=complete_model)]
 ModelOption = Annotated[
     str | None, Option("-m", "--model", metavar="MODEL", help=_MODEL, autocompletion=complete_model)
 ]
@@ -41,7 +42,8 @@ DtypeOption = Annotated[
     Option("--dtype", metavar="TYPE", help="Compute in float32, float16 or bfloat16. Default: best for the device."),
 ]
 ContextOption = Annotated[
-    int | None, Option("-c", "--ctx-size", metavar="N", help="Tokens of context. Default, or 0: the model's own.")
+    int | None,
+    Option("-c", "--ctx-size", min=0, metavar="N", help="Tokens of context. Default, or 0: the model's own."),
 ]
 QuantizeOption = Annotated[
     int | None, Option("-q", "--quantize", metavar="BITS", help="Quantise while loading, to save memory. Lossy.")
@@ -86,10 +88,12 @@ class Loading:
 
     def load(self) -> "Model":
         """Fetch and load with progress bars. The starter's first run suggests a better model."""
-        from mlx_run.app.library.catalog import first_run_advice
         from mlx_run.app.loading import load
 
-        with progress_bar() as progress:
+        from mlx_run.app.library.catalog import STARTER, first_run_advice
+        from mlx_run.app.settings import default_model
+
+        with progress_bar(self.ref or default_model() or STARTER.ref) as progress:
             model = load(self.ref, **self.keywords(), progress=progress)
         if self.ref is None and (advice := first_run_advice()):
             notice(advice)

@@ -8,16 +8,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx2
 from huggingface_hub import HfApi, constants, errors, hf_hub_url
-from huggingface_hub.utils import parse_ratelimit_headers
+from huggingface_hub.utils import httpx, parse_ratelimit_headers
+from mlx_run.app.memory import format_bytes
 
 from mlx_run.app.library.hub_cache import cache_root, repo_folder
 from mlx_run.app.library.reference import HubReference, stays_inside
 from mlx_run.app.library.stores import HUB, StoredModel
 from mlx_run.app.library.transfer import DownloadError, Transfer
 from mlx_run.app.library.variants import Variant, find_variants, matching, name_of
-from mlx_run.app.memory import format_bytes
 from mlx_run.quant.errors import Error, ModelNotFoundError
 from mlx_run.quant.progress import Progress, silent
 
@@ -93,7 +92,8 @@ def _run(transfers: Sequence[Transfer], progress: Progress) -> None:
     done = {transfer: transfer.received() for transfer in transfers}
     progress("Downloading", sum(done.values()), total)
     for transfer in transfers:
-        for done[transfer] in transfer.run():
+        for received in transfer.run():
+            done[transfer] = received
             progress("Downloading", sum(done.values()), total)
 
 
@@ -117,7 +117,7 @@ def _explained(reference: HubReference) -> Iterator[None]:
         raise ModelNotFoundError(f"{reference.repo} is not a valid repository name: check its spelling.") from error
     except errors.OfflineModeIsEnabled as error:
         raise DownloadError(f"Cannot fetch {reference} in offline mode: unset HF_HUB_OFFLINE.") from error
-    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise DownloadError(
             f"Cannot reach the hub to fetch {reference} ({str(error).rstrip('.') or type(error).__name__}): check the "
             "connection and try again, or use one of `mlx-run models`."
@@ -141,7 +141,9 @@ def _refusal(error: errors.HfHubHTTPError, reference: HubReference) -> Error:
         return ModelNotFoundError(f"{repo} has no branch, tag or commit '{reference.revision}': check the address.")
     if isinstance(error, errors.RemoteEntryNotFoundError):
         return ModelNotFoundError(f"A file of {reference} is missing from the hub: choose another version of it.")
-    if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
+    # To a stranger the hub answers 401 for a repository that does not exist, as for a private one.
+    bad_token = "Invalid credentials" in error.response.headers.get("X-Error-Message", "")
+    if status in (401, 404) and not bad_token:
         local = " or a file or folder here" if Path(repo).parent.is_dir() else ""
         return ModelNotFoundError(
             f"{repo} is not a repository on the hub{local}: check its spelling or, if it is private, {_SIGN_IN}."

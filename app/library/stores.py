@@ -13,6 +13,7 @@ from mlx_run.app.library.reference import MAIN, HubReference, parse_reference
 from mlx_run.app.library.variants import INDEX, Variant, find_variants, matching, name_of
 
 HUB, LM_STUDIO, OLLAMA = "huggingface", "lmstudio", "ollama"
+OLLAMA_FOLDERS = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def _lm_studio_folders() -> Iterator[tuple[str, Path]]:
 
 def _ollama_models() -> Iterator[StoredModel]:
     """manifests/HOST/NAMESPACE/MODEL/TAG names the blob that is the GGUF file."""
-    roots = (os.environ.get("OLLAMA_MODELS"), "~/.ollama/models", "/usr/share/ollama/.ollama/models")
+    roots = (os.environ.get("OLLAMA_MODELS"), *OLLAMA_FOLDERS)
     for root in _distinct(expand(root) for root in roots if root):
         for manifest in files_under(root / "manifests"):
             model, _, tag = manifest.removeprefix("registry.ollama.ai/").removeprefix("library/").rpartition("/")

@@ -12,10 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx2
 from filelock import FileLock, Timeout
 from huggingface_hub import constants, get_session
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
 from mlx_run.quant.errors import Error
 
@@ -74,7 +73,7 @@ class Transfer:
         pauses = list(_RETRY_PAUSES)
         furthest = self.received()
         while (start := self.received()) < self.size:
-            with suppress(httpx2.NetworkError, httpx2.TimeoutException, httpx2.RemoteProtocolError):
+            with suppress(httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError):
                 yield from self._request(start)
             if self.received() > furthest:
                 furthest, pauses = self.received(), list(_RETRY_PAUSES)

@@ -1,0 +1,43 @@
+"""`mlx-run default`: the model that runs without -m."""
+
+from typing import Annotated
+
+from typer import Option
+
+from mlx_run.app.cli.console import notice, printable
+from mlx_run.app.cli.options import OptionalModelArgument
+from mlx_run.quant.errors import InputError
+
+
+def default(
+    model: OptionalModelArgument = None,
+    reset: Annotated[bool, Option("--reset", help="Go back to the starter.")] = False,
+) -> None:
+    """Show or set the model that runs without -m."""
+    from mlx_run.app.library.catalog import STARTER
+    from mlx_run.app.settings import default_model, set_default_model
+
+    if reset and model is not None:
+        raise InputError("Give either a model or --reset, not both.")
+    if reset or model is not None:
+        set_default_model(None if model is None else _checked(model))
+    print(printable(default_model() or STARTER.ref))
+
+
+def _checked(model: str) -> str:
+    """The name to keep, which means the same from any folder. A model that is here must be able to run."""
+    from mlx_run.app.summary import summarise
+
+    from mlx_run.app.library.resolve import downloadable, local_path
+    from mlx_run.app.library.stores import find_stored
+
+    if path := local_path(model):
+        summarise(path)
+        return str(path)
+    stored = find_stored(model)
+    if stored and stored.whole:
+        summarise(stored.path)
+    else:
+        downloadable(model)
+        notice(f"It will be fetched when it is first used, or now by `mlx-run pull {model}`.")
+    return model

@@ -1,0 +1,88 @@
+"""`mlx-run inspect`: what a model's header says."""
+
+import json
+from typing import Any
+
+from mlx_run.app.cli.console import print_json, print_table
+from mlx_run.app.cli.options import ContextOption, DtypeOption, JsonOption, OptionalModelArgument, QuantizeOption
+
+_MAX_SETTING_WIDTH = 70
+
+
+def inspect(
+    model: OptionalModelArgument = None,
+    context: ContextOption = None,
+    dtype: DtypeOption = None,
+    quantize: QuantizeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a model's settings, tensor types and memory needs.
+
+    Only the header is read, and nothing is downloaded. The cache is sized for -c tokens, else for the whole context.
+    """
+    from dataclasses import asdict
+
+    from mlx_run.app.memory import memory_limit
+    from mlx_run.app.summary import summarise
+
+    from mlx_run.app.library.resolve import resolve
+
+    found = resolve(model, download=False)
+    summary = summarise(found.path, dtype=dtype, quantize=quantize)
+    context = context or summary.context_length
+    cache_bytes = summary.cache_bytes(context)
+    limit = memory_limit()
+    report = {
+        "name": found.name,
+        "path": found.path,
+        "family": summary.family,
+        "quantisation": summary.quantisation,
+        "parameters": summary.parameters,
+        "context_length": summary.context_length,
+        "file_bytes": summary.file_bytes,
+        "weight_bytes": summary.weight_bytes,
+        "context": context,
+        "cache_bytes": cache_bytes,
+        "memory_limit_bytes": limit,
+        "fits": summary.weight_bytes + cache_bytes <= limit,
+        "settings": summary.settings,
+        "tensor_types": [asdict(kind) for kind in summary.tensor_types],
+    }
+    (print_json if as_json else _print_report)(report)
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    from mlx_run.app.memory import format_bytes
+
+    total = format_bytes(report["weight_bytes"] + report["cache_bytes"])
+    verdict = "fits" if report["fits"] else "does not fit"
+    print_table(
+        [
+            ["Name", report["name"]],
+            ["Path", str(report["path"])],
+            ["Family", report["family"]],
+            ["Quantisation", report["quantisation"]],
+            ["Parameters", f"{report['parameters']:,}"],
+            ["Context", f"{report['context_length']:,} tokens"],
+            ["On disk", format_bytes(report["file_bytes"])],
+            ["Weights", f"{format_bytes(report['weight_bytes'])} in memory"],
+            [
+                "Cache",
+                f"{format_bytes(report['cache_bytes'])} at {report['context']:,} tokens (it grows with the text)",
+            ],
+            ["Together", f"{total}, which {verdict} in this machine's {format_bytes(report['memory_limit_bytes'])}"],
+        ]
+    )
+    print()
+    rows = [["TYPE", "TENSORS", "ON DISK", "IN MEMORY", "REPACKED TO"]]
+    for kind in report["tensor_types"]:
+        sizes = map(format_bytes, (kind["file_bytes"], kind["packed_bytes"]))
+        rows.append([kind["kind"], str(kind["count"]), *sizes, kind["form"]])
+    print_table(rows, right=[1, 2, 3])
+    print()
+    print_table([["SETTING", "VALUE"], *([name, _brief(value)] for name, value in report["settings"].items())])
+
+
+def _brief(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    return text if len(text) <= _MAX_SETTING_WIDTH else text[: _MAX_SETTING_WIDTH - 1] + "…"

@@ -1,0 +1,35 @@
+"""`mlx-run pull`: fetch a model without running it."""
+
+from mlx_run.app.cli.console import notice, printable, progress_bar
+from mlx_run.app.cli.options import ModelArgument
+
+
+def pull(model: ModelArgument) -> None:
+    """Download a model, or update it.
+
+    A download that was stopped resumes. Prints the name that the model runs by.
+    """
+    from mlx_run.app.memory import format_bytes, memory_limit
+
+    from mlx_run.app.library import download
+    from mlx_run.app.library.catalog import catalog_model
+    from mlx_run.app.library.installed import describe
+    from mlx_run.app.library.resolve import downloadable
+    from mlx_run.app.library.stores import HUB, OLLAMA, find_stored
+
+    stored = find_stored(model)
+    # Ollama's model of the same short name is another file.
+    if stored and stored.whole and stored.source != HUB and not (stored.source == OLLAMA and catalog_model(model)):
+        notice(f"It is already on this machine ({stored.source}), and runs from there.")
+    else:
+        with progress_bar(model) as progress:
+            stored = download.pull(downloadable(model), progress=progress)
+    print(printable(stored.name), flush=True)
+
+    [facts] = describe([stored])
+    if facts.problem:
+        notice(f"It cannot run: {facts.problem}")
+    elif not facts.fits:
+        notice(f"It needs {format_bytes(facts.needed_bytes)}, and this machine has {format_bytes(memory_limit())}.")
+    else:
+        notice(f"Ready: `mlx-run -m {model if catalog_model(model) else stored.name}` starts a chat.")

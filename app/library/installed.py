@@ -1,0 +1,97 @@
+"""The models on this machine, with what each is and whether it fits."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlx_run.app.memory import memory_limit
+
+from mlx_run.app.library.files import children, read_object
+from mlx_run.app.library.stores import HUB, StoredModel, find_stored, stored_models
+from mlx_run.app.settings import write_json
+from mlx_run.quant.errors import Error
+from mlx_run.quant.home import home
+
+
+@dataclass(frozen=True)
+class InstalledModel:
+    name: str
+    path: Path
+    source: str
+    family: str = ""
+    quantisation: str = ""
+    needed_bytes: int = 0
+    """The repacked weights, and the cache of a short chat."""
+    fits: bool = False
+    problem: str | None = None
+    """Why it cannot run, whatever the memory."""
+
+
+def installed() -> list[InstalledModel]:
+    return sorted(describe(stored_models()), key=lambda model: model.name.casefold())
+
+
+def find_installed(name: str) -> InstalledModel | None:
+    """By a listed name, a short name or a hub reference: never a path, and never over the network."""
+    stored = find_stored(name)
+    return describe([stored])[0] if stored else None
+
+
+def describe(models: Sequence[StoredModel]) -> list[InstalledModel]:
+    """A header is read once, and what it says is kept until the model's files or mlx-run itself change."""
+    cache = home() / "model-summaries.json"
+    code = _code_stamp()
+    kept = read_object(cache)
+    known = kept.get("models", {}) if kept.get("code") == code else {}
+    fresh = {}
+    limit = memory_limit()
+    described = []
+    for model in models:
+        if model.whole:
+            key, stamp = str(model.path), _stamp(model.path)
+            entry = known.get(key)
+            if not entry or entry["stamp"] != stamp:
+                entry = fresh[key] = {"stamp": stamp, "facts": _read_facts(model.path)}
+            facts = entry["facts"]
+        else:
+            remedy = f"`mlx-run pull {model.name}` finishes it" if model.source == HUB else "download it again"
+            facts = {"problem": f"Some of its files are missing: {remedy}."}
+        fits = "needed_bytes" in facts and facts["needed_bytes"] <= limit
+        described.append(InstalledModel(model.name, model.path, model.source, fits=fits, **facts))
+    if fresh:
+        with suppress(OSError):
+            write_json(cache, {"code": code, "models": known | fresh})
+    return described
+
+
+def _read_facts(path: Path) -> dict[str, Any]:
+    from mlx_run.app.summary import summarise
+
+    try:
+        summary = summarise(path)
+    except Error as error:
+        return {"problem": str(error)}
+    return {"family": summary.family, "quantisation": summary.quantisation, "needed_bytes": summary.needed_bytes}
+
+
+def _stamp(path: Path) -> list[int]:
+    """Changes with a folder's files, or with a GGUF and the other parts beside it."""
+    stem = path.name.rpartition("-of-")[0].rpartition("-")[0]
+    files = children(path) or (
+        [each for each in children(path.parent) if each.name.startswith(stem)] if stem else [path]
+    )
+    stamp = []
+    for file in files:
+        with suppress(OSError):
+            status = file.stat()
+            stamp += [status.st_size, status.st_ctime_ns]
+    return stamp
+
+
+def _code_stamp() -> int:
+    """Not the version number, which an install from git does not change."""
+    package = Path(__file__).parents[2]
+    files = (file for layer in ("app", "archs", "quant") for file in (package / layer).glob("*.py"))
+    return max(file.stat().st_ctime_ns for file in files)
