@@ -53,6 +53,12 @@ def downloadable(name: str) -> HubReference:
     if "://" in name:
         raise ModelNotFoundError(f"{name} is not a model's address on huggingface.co: download it, and give its path.")
 
+    if ":" in name and "/" not in name:
+        raise ModelNotFoundError(
+            f"No model here is called '{name}', and mlx-run does not fetch from Ollama: `ollama pull` it, or give a "
+            "name from `mlx-run models --available` or a Hugging Face owner/repo."
+        )
+
     from difflib import get_close_matches
 
     names = [model.name for model in CATALOG] + [model.name for model in stored_models()]

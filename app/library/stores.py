@@ -10,7 +10,7 @@ from mlx_run.app.library.catalog import catalog_model
 from mlx_run.app.library.files import children, exists, expand, files_under, read_object, read_stripped
 from mlx_run.app.library.hub_cache import cached_repos, published_files, snapshots
 from mlx_run.app.library.reference import MAIN, HubReference, parse_reference
-from mlx_run.app.library.variants import INDEX, Variant, find_variants, matching, name_of
+from mlx_run.app.library.variants import INDEX, Variant, find_variants, is_quantisation, matching, name_of
 
 HUB, LM_STUDIO, OLLAMA = "huggingface", "lmstudio", "ollama"
 OLLAMA_FOLDERS = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
@@ -36,9 +36,13 @@ def stored_models() -> list[StoredModel]:
 
 
 def hub_reference(name: str) -> HubReference | None:
-    """What a short name or a reference means on the hub."""
-    known = catalog_model(name)
-    return parse_reference(known.ref if known else name)
+    """What a reference or a short name means on the hub. A GGUF's short name may ask for another quantisation."""
+    short, _, tag = name.partition(":")
+    known = catalog_model(short)
+    reference = parse_reference(known.ref if known else name)
+    if known and reference and tag:
+        return HubReference(reference.repo, tag) if reference.path and is_quantisation(tag) else None
+    return reference
 
 
 def find_stored(name: str, *, weights: bool = True) -> StoredModel | None:

@@ -50,6 +50,10 @@ class Variant:
         return self.support + self.weights if weights or self.is_gguf else self.support
 
 
+def is_quantisation(tag: str) -> bool:
+    return bool(_TAG.fullmatch(tag.upper()))
+
+
 def find_variants(files: Iterable[str]) -> list[Variant]:
     """Only files that mlx-run reads belong to a variant: never code or pickles."""
     folders: dict[str, list[str]] = {}

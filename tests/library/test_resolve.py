@@ -33,12 +33,13 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(hub, machine, ref):
     [
         ("phi-3", "Did you mean phi3?"),
         ("glm", "Did you mean glm-4.7-flash?"),
+        ("qwen3:8b", "does not fetch from Ollama"),
         ("", "No model is called ''"),
         ("x" * 5000, "No model is called"),
         ("a\0b", "No model is called"),
         ("https://models.example/x.gguf", "not a model's address"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_unknown_names(hub, ref, expected):
     with pytest.raises(Error) as caught:
@@ -103,6 +104,13 @@ def test_every_model_runs_in_place_by_the_name_shown(other_programs, machine, hu
 def test_a_short_name_prefers_its_own_file_to_ollamas(other_programs, machine):
     file = write(machine / ".lmstudio/models" / catalog_model("phi3").ref)
     assert resolve("Phi3").path == file
+
+
+def test_a_short_name_takes_another_quantisation(hub):
+    repo, _, file = catalog_model("phi3.5-moe").ref.rpartition("/")
+    hub.repos[repo] = {file: b"four", file.replace("Q4_K_M", "Q3_K_S"): b"three"}
+    assert resolve("phi3.5-moe:q3_k_s").path.read_bytes() == b"three"
+    assert resolve("phi3.5-moe").path.read_bytes() == b"four"
 
 
 def test_stores_that_were_moved(machine, monkeypatch):
