@@ -26,15 +26,16 @@ def write_reply(pieces: Iterable[Piece], reply: Reply, *, max_tokens: int | None
     if reply.finish_reason == "length" and reply.stats.reply_tokens != max_tokens:
         notice(f"The reply was cut after {reply.stats.reply_tokens} tokens: the context is full.")
     if stats:
-        notice(_describe(reply.stats))
+        notice(describe_stats(reply.stats))
 
 
-def _describe(stats: Stats) -> str:
+def describe_stats(stats: Stats) -> str:
     from mlx_run.app.memory import format_bytes, peak_memory
 
+    cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
     drafted = f" ({stats.drafted_tokens} drafted)" if stats.drafted_tokens else ""
     return (
-        f"Prompt: {stats.prompt_tokens} tokens, {stats.prefill_rate:.1f} tok/s. "
+        f"Prompt: {stats.prompt_tokens} tokens{cached}, {stats.prefill_rate:.1f} tok/s. "
         f"Reply: {stats.reply_tokens} tokens{drafted}, {stats.decode_rate:.1f} tok/s. "
         f"First token: {stats.first_token_seconds:.2f} s. Peak memory: {format_bytes(peak_memory())}."
     )
