@@ -11,11 +11,19 @@ from mlx_run.quant.errors import InputError
 DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
 
 
-def uses_cpu_kernels() -> bool:
+def _allows_own_kernels() -> bool:
     choice = os.environ.get("MLX_RUN_KERNELS", "")
     if choice not in ("", "mlx"):
         raise InputError(f"MLX_RUN_KERNELS is {choice!r}; set it to mlx, or unset it.")
-    return not choice and sys.platform == "linux" and mx.default_device() == mx.cpu
+    return not choice
+
+
+def uses_cpu_kernels() -> bool:
+    return _allows_own_kernels() and sys.platform == "linux" and mx.default_device() == mx.cpu
+
+
+def uses_metal_kernels() -> bool:
+    return _allows_own_kernels() and mx.metal.is_available() and mx.default_device() == mx.gpu
 
 
 def choose_dtype(name: str | None) -> mx.Dtype:
@@ -28,4 +36,8 @@ def choose_dtype(name: str | None) -> mx.Dtype:
 
 
 def choose_ops(dtype_name: str | None = None) -> Ops:
+    if uses_metal_kernels():
+        from mlx_run.archs.metal.ops import MetalOps
+
+        return MetalOps(choose_dtype(dtype_name))
     return Ops(choose_dtype(dtype_name))

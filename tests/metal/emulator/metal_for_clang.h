@@ -1,0 +1,40 @@
+// The same library for the syntax pass. C++ for OpenCL has Metal's address spaces, and refuses much that Metal does.
+#pragma clang system_header
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+
+#define device __global
+#define constant __constant
+#define threadgroup __local
+#define thread __private
+#define THREADGROUP_ARRAY(type, name, count) __local type* name = threadgroup_memory<type, count>()
+#define INFINITY __builtin_inff()
+
+typedef unsigned uint;
+typedef unsigned uint32_t;
+typedef int int32_t;
+typedef __SIZE_TYPE__ size_t;
+typedef half float16_t;
+typedef uint uint3 __attribute__((ext_vector_type(3)));
+// Like bfloat, an enum becomes a float by itself, but is made from one only by a cast.
+enum bfloat16_t : unsigned short {};
+
+template <typename T, int COUNT> __local T* threadgroup_memory();
+
+template <typename T> struct Limits;
+template <> struct Limits<float> { static constexpr constant float finite_min = -__FLT_MAX__; };
+
+namespace metal {
+enum class mem_flags { mem_none, mem_device, mem_threadgroup };
+void threadgroup_barrier(mem_flags);
+float simd_sum(float);
+#define FOR_TYPE(T) T simd_max(T); T simd_min(T); T max(T, T); T min(T, T);
+FOR_TYPE(float) FOR_TYPE(half) FOR_TYPE(int) FOR_TYPE(uint)
+float abs(float);
+bool isnan(float);
+
+namespace precise {
+float exp(float);
+float rsqrt(float);
+}  // namespace precise
+}  // namespace metal
+using namespace metal;
