@@ -1,0 +1,119 @@
+"""The tokenizer in a Hugging Face folder: tokenizer.json, or Phi-3-small's cl100k_base.tiktoken."""
+
+from binascii import a2b_base64
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken
+from tokenizers import Tokenizer as Backend
+
+from mlx_run.app.text.splits import CL100K
+from mlx_run.app.text.tokenizer import Tokenizer
+from mlx_run.app.text.vocabulary import byte_level, every_split, numbered, to_alphabet
+from mlx_run.quant.checkpoint import read_json
+from mlx_run.quant.errors import ModelFileError
+
+_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
+
+_PHI3_SMALL_SIZE = 100352
+_PHI3_SMALL_CONTROLS = {
+    100257: "endoftext",
+    100258: "fim_prefix",
+    100259: "fim_middle",
+    100260: "fim_suffix",
+    100261: "system",
+    100262: "user",
+    100263: "assistant",
+    100266: "end",
+    100276: "endofprompt",
+}
+
+
+def tokenizer_from_folder(folder: Path, model_config: Mapping[str, Any]) -> Tokenizer:
+    config = _optional_json(folder / "tokenizer_config.json")
+    if (folder / "tokenizer.json").is_file():
+        backend = _from_json(folder / "tokenizer.json", config)
+    elif (folder / "cl100k_base.tiktoken").is_file():
+        backend = _from_tiktoken(folder / "cl100k_base.tiktoken")
+    else:
+        raise ModelFileError(f"{folder} has no tokenizer.json. Copy it there from the model's repository.")
+
+    named = _named_tokens(_optional_json(folder / "special_tokens_map.json")) | _named_tokens(config)
+    automatic_bos = _post_processor_bos(backend)
+    if bos := automatic_bos or _spelling(backend, model_config.get("bos_token_id")):
+        named.setdefault("bos_token", bos)
+    add_bos = config.get("add_bos_token")
+    sources = (model_config, model_config.get("text_config") or {}, _optional_json(folder / "generation_config.json"))
+    return Tokenizer(
+        backend,
+        named_tokens=named,
+        add_bos=bool(automatic_bos if add_bos is None else add_bos),
+        stop_ids=[token for source in sources for token in _ids(source.get("eos_token_id"))],
+        templates=_templates(folder, config),
+    )
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _from_json(path: Path, config: Mapping[str, Any]) -> Backend:
+    try:
+        backend: Backend = Backend.from_str(path.read_text("utf-8-sig"))
+    except Exception:
+        read_json(path)  # names the cause, if it is the file and not its meaning
+        raise
+    backend.no_padding()
+    backend.no_truncation()
+    # Fine-tunes often list their new tokens only here.
+    listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+    for token_id, token in listed:
+        if backend.id_to_token(int(token_id)) is None and int(token_id) == backend.get_vocab_size():
+            backend.add_tokens([AddedToken(token["content"], **{flag: token.get(flag, False) for flag in _FLAGS})])
+    return backend
+
+
+def _from_tiktoken(path: Path) -> Backend:
+    fields = path.read_bytes().split()
+    if fields[1::2] != [b"%d" % rank for rank in range(len(fields) // 2)] or len(fields) < 512:
+        raise ValueError(f"{path.name} is not a list of tokens in order of rank")
+    tokens = [to_alphabet(a2b_base64(token)) for token in fields[::2]]
+    controls = [
+        f"<|{_PHI3_SMALL_CONTROLS.get(token, f'dummy_{token}')}|>" for token in range(len(tokens), _PHI3_SMALL_SIZE)
+    ]
+    vocabulary = numbered(tokens + controls)
+    backend = byte_level(vocabulary, every_split(tokens, vocabulary), CL100K)
+    backend.add_special_tokens(controls)
+    return backend
+
+
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    named = {name: config.get(name) for name in _NAMES}
+    return {name: token["content"] if isinstance(token, dict) else token for name, token in named.items() if token}
+
+
+def _post_processor_bos(backend: Backend) -> str | None:
+    encoding = backend.encode("a", add_special_tokens=True)
+    return _spelling(backend, encoding.ids[0]) if encoding.special_tokens_mask[:2] == [1, 0] else None
+
+
+def _spelling(backend: Backend, token: object) -> str | None:
+    return backend.id_to_token(token) if isinstance(token, int) and token >= 0 else None
+
+
+def _ids(setting: object) -> list[int]:
+    return [token for token in (setting if isinstance(setting, list) else [setting]) if isinstance(token, int)]
+
+
+def _templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
+    """As in transformers, template files win over the setting."""
+    setting = config.get("chat_template") or _optional_json(folder / "chat_template.json").get("chat_template")
+    if isinstance(setting, list):
+        setting = {entry["name"]: entry["template"] for entry in setting}
+    templates = dict(setting) if isinstance(setting, dict) else {"default": setting}
+    for name, file in ("default", "chat_template.jinja"), ("tool_use", "additional_chat_templates/tool_use.jinja"):
+        if (folder / file).is_file():
+            templates[name] = (folder / file).read_text("utf-8-sig")
+    return {name: templates[name] for name in ("default", "tool_use") if templates.get(name)}

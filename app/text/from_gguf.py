@@ -1,0 +1,113 @@
+"""The tokenizer in a GGUF file's metadata."""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from tokenizers import AddedToken
+
+from mlx_run.app.text.control import CONTROL_SPELLING
+from mlx_run.app.text.splits import splitting_named
+from mlx_run.app.text.tokenizer import Tokenizer
+from mlx_run.app.text.vocabulary import Merges, byte_level, every_split, numbered, sentencepiece, to_alphabet
+from mlx_run.quant.errors import UnsupportedError
+
+
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+_PREFIX = "tokenizer.ggml."
+_NAMES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_SENTENCEPIECE_DEFAULTS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "add_bos_token": True}
+_KEEP_WHITESPACE = ("<s>", "<unk>", "<|endoftext|>")
+
+
+def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
+    keys = {key.removeprefix(_PREFIX): metadata[key] for key in metadata if key.startswith(_PREFIX)}
+    kind, architecture = metadata[_PREFIX + "model"], metadata.get("general.architecture")
+    if kind not in ("llama", "gpt2"):
+        raise UnsupportedError(
+            f"This file's tokenizer, {kind!r:.60}, is neither SentencePiece nor byte-level BPE. "
+            "Use the model's safetensors form."
+        )
+    tokens = list(metadata[_PREFIX + "tokens"])
+    types = _token_types(tokens, keys)
+    if kind == "llama":
+        keys = _SENTENCEPIECE_DEFAULTS | keys
+    elif "\udc80" in tokens:  # before October 2023, tokens were stored as raw bytes
+        tokens = [
+            to_alphabet(token.encode(errors="surrogateescape")) if is_normal else token
+            for token, is_normal in zip(tokens, types == TokenType.NORMAL, strict=True)
+        ]
+    ids = {name: int(keys.get(f"{key}_token_id", -1)) for name, key in _NAMES.items()}
+    named = {name: tokens[token] for name, token in ids.items() if 0 <= token < len(tokens)}
+    vocabulary = _vocabulary(tokens, types)
+
+    if kind == "llama":
+        ranked = np.argsort(-np.asarray(metadata[_PREFIX + "scores"]), kind="stable")
+        wholes = [tokens[token] for token in ranked[types[ranked] == TokenType.NORMAL].tolist()]
+        add_space = keys.get("add_space_prefix", True)
+        merges = every_split(wholes, vocabulary)
+        backend = sentencepiece(vocabulary, merges, unknown=named.get("unk_token"), add_space=add_space)
+    else:
+        splitting = splitting_named(keys.get("pre") or ("starcoder" if architecture == "starcoder" else "default"))
+        keys.setdefault("add_bos_token", splitting.add_bos)
+        backend = byte_level(vocabulary, _stored_merges(metadata), splitting)
+
+    # Phi-3's role tokens swallow the whitespace after them. GGUF has no flag for that.
+    strips = kind == "llama" and architecture in ("phi3", "phimoe")
+    backend.add_tokens(
+        [
+            AddedToken(
+                tokens[token],
+                special=bool(types[token] != TokenType.USER_DEFINED),
+                normalized=False,
+                rstrip=strips and tokens[token] not in _KEEP_WHITESPACE,
+            )
+            for token in np.flatnonzero((types != TokenType.NORMAL) & (types != TokenType.BYTE)).tolist()
+        ]
+    )
+    stops = [keys.get(f"{name}_token_id", -1) for name in ("eos", "eot", "eom")] + list(keys.get("eos_token_ids", ()))
+    templates = {
+        "default": metadata.get("tokenizer.chat_template"),
+        "tool_use": metadata.get("tokenizer.chat_template.tool_use"),
+    }
+    return Tokenizer(
+        backend,
+        named_tokens=named,
+        add_bos=bool(keys["add_bos_token"]),
+        stop_ids=map(int, stops),
+        templates={name: text for name, text in templates.items() if text},
+    )
+
+
+def _token_types(tokens: list[str], keys: Mapping[str, Any]) -> np.ndarray:
+    types = np.array(keys["token_type"]) if "token_type" in keys else np.full(len(tokens), TokenType.NORMAL)
+    if len(types) != len(tokens):
+        raise ValueError(f"{len(tokens)} tokens have {len(types)} types")
+    types[[token for token, text in enumerate(tokens) if "<" in text and CONTROL_SPELLING.fullmatch(text)]] = (
+        TokenType.CONTROL
+    )
+    return types
+
+
+def _vocabulary(tokens: list[str], types: np.ndarray) -> dict[str, int]:
+    """Turns all but the last of tokens spelled alike into padding, in place, so that every id has a spelling."""
+    vocabulary = numbered(tokens)
+    if len(vocabulary) == len(tokens):
+        return vocabulary
+    for token, text in enumerate(tokens):
+        if vocabulary[text] != token:
+            tokens[token], types[token] = f"<|duplicate_{token}|>", TokenType.UNUSED
+    return numbered(tokens)
+
+
+def _stored_merges(metadata: Mapping[str, Any]) -> Merges:
+    return [merge.partition(" ")[::2] for merge in metadata[_PREFIX + "merges"]]

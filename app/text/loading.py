@@ -1,0 +1,19 @@
+"""Finds a checkpoint's tokenizer."""
+
+from mlx_run.app.text.from_folder import tokenizer_from_folder
+from mlx_run.app.text.from_gguf import tokenizer_from_gguf
+from mlx_run.app.text.tokenizer import Tokenizer
+from mlx_run.quant.checkpoint import Checkpoint
+from mlx_run.quant.errors import Error, ModelFileError
+
+
+def tokenizer_for(checkpoint: Checkpoint) -> Tokenizer:
+    try:
+        if checkpoint.is_gguf:
+            return tokenizer_from_gguf(checkpoint.metadata)
+        return tokenizer_from_folder(checkpoint.path, checkpoint.metadata)
+    except Error:
+        raise
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else repr(str(error)[:160])[1:-1]
+        raise ModelFileError(f"The tokenizer of {checkpoint.path} is damaged ({cause}). Download it again.") from error

@@ -1,0 +1,138 @@
+"""Renders chat templates, within limits.
+
+A template is a stranger's program. Jinja's sandbox keeps it from files and code, but not from `"a" * 10**12` or a loop
+without end, and Python cannot interrupt a thread inside such a call. So one child process (renderer.py) runs them all.
+"""
+
+import atexit
+import json
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlx_run.app.text.control import BREAK
+from mlx_run.quant.errors import Error, InputError, ModelFileError
+
+_WATCH_SECONDS = 0.005
+_REMEDY = "Use another copy of the model, or give it a raw prompt (--raw)."
+
+
+class Limits(NamedTuple):
+    seconds: float
+    memory: int
+    characters: int
+
+    @classmethod
+    def for_request(cls, size: int) -> "Limits":
+        """They grow with the conversation, so that its length alone never breaks one."""
+        return cls(1 + size / 1e6, 128_000_000 + 32 * size, 250_000 + 4 * size)
+
+
+class _Renderer:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> subprocess.Popen[bytes]:
+        if self._process is None or self._process.poll() is not None:
+            self.stop()
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-S", str(Path(__file__).with_name("renderer.py"))],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(_library_paths())},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is the parent's to handle
+            )
+        return self._process
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with suppress(BrokenPipeError), process:
+                process.kill()
+
+    def ask(self, request: bytes, limits: Limits) -> tuple[str, str]:
+        outcome, text = "failed", "its process ended"
+        try:
+            with suppress(BrokenPipeError):
+                outcome, text = self._exchange(self.start(), request, limits)
+        finally:
+            if outcome not in ("text", "refused", "no tools"):  # it may be in mid-answer, or bloated
+                self.stop()
+        return outcome, text
+
+    @staticmethod
+    def _exchange(process: subprocess.Popen[bytes], request: bytes, limits: Limits) -> tuple[str, str]:
+        assert process.stdin and process.stdout
+        process.stdin.write(b"%s\n%s\n" % (json.dumps(limits).encode(), request))
+        process.stdin.flush()
+        with selectors.DefaultSelector() as selector:
+            selector.register(process.stdout, selectors.EVENT_READ)
+            while not selector.select(_WATCH_SECONDS):
+                if _resident_bytes(process.pid) > limits.memory:
+                    return "memory", ""
+        line = process.stdout.readline()
+        if not line.endswith(b"\n"):
+            status = process.wait()
+            return ("time", "") if status == -signal.SIGPROF else ("failed", f"its process ended with status {status}")
+        outcome, text = json.loads(line)
+        return outcome, text
+
+
+def _library_paths() -> list[str]:
+    """Where the child, which skips Python's slow site set-up, finds Jinja: only the folders that hold it for us."""
+    specs = filter(None, map(find_spec, ("jinja2", "markupsafe")))
+    return [str(Path(spec.origin).parents[1]) for spec in specs if spec.origin]
+
+
+def _resident_bytes(pid: int) -> int:
+    import psutil
+
+    try:
+        return int(psutil.Process(pid).memory_info().rss)
+    except psutil.Error:  # it has just ended
+        return 0
+
+
+_renderer = _Renderer()
+atexit.register(_renderer.stop)
+os.register_at_fork(after_in_child=_renderer.__init__)  # type: ignore[misc]
+
+
+def start_renderer() -> None:
+    """Lets the child start while the weights load."""
+    with _renderer.lock:
+        _renderer.start()
+
+
+def render(source: str, variables: dict[str, Any]) -> str:
+    request = json.dumps([source, variables]).encode()
+    limits = Limits.for_request(len(request) - len(source))
+    with _renderer.lock:
+        outcome, text = _renderer.ask(request, limits)
+    if outcome != "text":
+        raise _error(outcome, text, limits)
+    return text
+
+
+def _error(outcome: str, reason: str, limits: Limits) -> Error:
+    reason = "".join(filter(str.isprintable, " ".join(reason.replace(BREAK, "").split())))[:200].rstrip(".")
+    if outcome == "refused":
+        return InputError(f"The model's chat template refuses these messages: {reason}. Change them, or use --raw.")
+    if outcome == "no tools":
+        return InputError("This model's chat template has no place for tools. Leave tools out, or use another model.")
+    cause = {
+        "time": f"did not end within {limits.seconds:.0f} s",
+        "memory": f"needs more than {limits.memory / 1e6:.0f} MB of memory",
+        "length": f"wrote more than {limits.characters:,} characters",
+        "failed": f"failed: {reason}",
+    }[outcome]
+    return ModelFileError(f"The model's chat template {cause}. {_REMEDY}")
