@@ -1,5 +1,6 @@
 """What the store holds. Times are seconds since the epoch."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -54,6 +55,18 @@ class Listing:
     message_count: int
     excerpt: str = ""
     """In a search, the text around a match."""
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A text file, which as a string goes before the user's words in a message."""
+
+    name: str
+    text: str
+
+    def __str__(self) -> str:
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", self.text))])
+        return "\n".join([f"{self.name}:", fence, self.text.removesuffix("\n"), fence])
 
 
 def chat_messages(system: str, messages: Sequence[Message]) -> list[dict[str, Any]]:
