@@ -12,6 +12,7 @@ from mlx_run.quant.errors import Error
 # this package. `--help` imports them all, so each imports what is heavy inside its function.
 COMMANDS = (
     "prompt",
+    "chat",
     "infill",
     "models",
     "pull",
