@@ -36,6 +36,11 @@ class Packed:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays)
 
+    def sheets(self, which: slice) -> "Packed":
+        """Some matrices of a stack."""
+        scales, biases = (None if array is None else array[which] for array in (self.scales, self.biases))
+        return Packed(self.form, self.codes[which], scales, biases, self.factor)
+
 
 Fused = tuple[Packed, ...]
 """Matrices over the same input whose outputs lie side by side. Neighbours of one form are already one matrix."""

@@ -11,8 +11,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_run.quant.decoders import q3_k_units
-from mlx_run.quant.errors import InputError, UnsupportedError
-from mlx_run.quant.forms import AFFINE_BITS, DENSE, NVFP4, Form
+from mlx_run.quant.errors import UnsupportedError
+from mlx_run.quant.forms import DENSE, NVFP4, Form
 from mlx_run.quant.kinds import BF16, F16, F32, Kind
 from mlx_run.quant.matrices import Matrix, Run, side_by_side
 from mlx_run.quant.packed import Fused, Packed, host_bytes
@@ -28,8 +28,6 @@ class Planner:
     """Decides each matrix's form. Its arrays have the right shapes but no memory; `Repacker` makes real ones."""
 
     def __init__(self, products: Products, quantize: int | None = None) -> None:
-        if quantize is not None and quantize not in AFFINE_BITS:
-            raise InputError(f"Cannot quantise to {quantize} bits; choose from {', '.join(map(str, AFFINE_BITS))}.")
         self.products, self.quantize = products, quantize
         self.nbytes = 0
         """Of all the matrices so far."""
@@ -65,8 +63,10 @@ class Planner:
         """Dense and in float32, for a router: rounding there changes which experts run."""
         return self._make(matrix, DENSE, mx.float32)
 
-    def vector(self, parts: Sequence[Matrix], dtype: mx.Dtype = mx.float32) -> mx.array:
-        return mx.zeros(sum(part.shape[0] for part in parts), dtype)
+    def vector(self, parts: Sequence[Matrix], dtype: mx.Dtype = mx.float32, rows: int | None = None) -> mx.array:
+        """The parts end to end, or folded into `rows`."""
+        size = sum(part.shape[0] for part in parts)
+        return mx.zeros((rows, size // rows) if rows else size, dtype)
 
     def _make(self, matrix: Matrix, form: Form, dtype: mx.Dtype) -> Packed:
         *leading, columns = matrix.shape
@@ -92,8 +92,9 @@ class Repacker(Planner):
         self._report = report
         self._threads = ThreadPoolExecutor(os.cpu_count(), "repack")
 
-    def vector(self, parts: Sequence[Matrix], dtype: mx.Dtype = mx.float32) -> mx.array:
-        return mx.array(np.concatenate([part.floats() for part in parts]), dtype)
+    def vector(self, parts: Sequence[Matrix], dtype: mx.Dtype = mx.float32, rows: int | None = None) -> mx.array:
+        values = np.concatenate([part.floats() for part in parts])
+        return mx.array(values.reshape(rows, -1) if rows else values, dtype)
 
     def _allocate(self, shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
         return self.products.allocate(shape, dtype)

@@ -1,0 +1,1 @@
+"""The one generation engine, which every interface shares."""

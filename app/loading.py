@@ -1,0 +1,63 @@
+"""From a model's name to a model that is ready to run."""
+
+from os import PathLike
+
+from mlx_run.app import memory
+from mlx_run.app.engine.scheduler import Engine
+from mlx_run.app.library.resolve import resolve
+from mlx_run.app.model import Model
+from mlx_run.app.options import model_defaults
+from mlx_run.app.text.loading import tokenizer_for
+from mlx_run.app.text.tokenizer import Tokenizer
+from mlx_run.archs.blueprint import Blueprint, plan
+from mlx_run.archs.devices import choose_ops
+from mlx_run.archs.foreign import ForeignBlueprint
+from mlx_run.quant.checkpoint import open_checkpoint
+from mlx_run.quant.errors import InputError
+from mlx_run.quant.progress import Progress, silent
+
+Ref = str | PathLike[str] | None
+
+
+def load(
+    ref: Ref = None,
+    dtype: str | None = None,
+    *,
+    context: int | None = None,
+    quantize: int | None = None,
+    force: bool = False,
+    progress: Progress = silent,
+) -> Model:
+    """Load a file, a folder, a repository or a short name; with none, the default model.
+
+    `context` lowers the most tokens that a sequence may have, `quantize` is a number of bits to quantise to while
+    loading, and `force` skips the checks of memory.
+    """
+    ops, found = choose_ops(dtype), resolve(ref, progress=progress)
+    checkpoint = open_checkpoint(found.path)
+    blueprint = plan(checkpoint, ops, quantize)
+    context = _context_length(context, blueprint.context_length, found.name)
+
+    def needed(each: Blueprint | ForeignBlueprint) -> int:
+        return each.weight_bytes + each.cache_bytes(min(context, memory.SHORT_CHAT_TOKENS))
+
+    if not force:
+        memory.check_model_fits(found.name, needed(blueprint), lambda bits: needed(plan(checkpoint, ops, bits)))
+    tokenizer, defaults = tokenizer_for(checkpoint), model_defaults(checkpoint)
+    network = blueprint.build(progress)
+    memory.wire()
+    engine = Engine(network, blueprint.cache_bytes(1), force)
+    return Model(found.name, found.path, tokenizer, engine, context, defaults, blueprint.weight_bytes)
+
+
+def load_tokenizer(ref: Ref = None) -> Tokenizer:
+    """A model's tokenizer. Of a repository with safetensors, no weights are fetched."""
+    return tokenizer_for(open_checkpoint(resolve(ref, weights=False).path))
+
+
+def _context_length(asked: int | None, trained: int, name: str) -> int:
+    if asked is None or asked == 0:
+        return trained
+    if type(asked) is not int or not 2 <= asked <= trained:
+        raise InputError(f"{name} takes a context of 2 to {trained} tokens, not {asked!r}; change --ctx-size.")
+    return asked

@@ -1,0 +1,44 @@
+"""Llama and Mistral."""
+
+from dataclasses import dataclass
+
+from mlx_run.archs import assembly
+from mlx_run.archs.binder import Binder
+from mlx_run.archs.blocks import Layer
+from mlx_run.archs.config import MAX_CONTEXT, SwigluConfig, Values, setting
+from mlx_run.archs.decoder import Decoder
+from mlx_run.archs.rope import make_rope
+from mlx_run.quant.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(SwigluConfig):
+    sliding_window: int | None = setting("attention.sliding_window", None, least=0, most=MAX_CONTEXT)
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    num_local_experts: int | None = setting("expert_count", None, least=0, only=(0,))
+
+    @classmethod
+    def from_json(cls, values: Values) -> Values:
+        """A Llama has no window, whatever a fine-tuning script left in its config."""
+        return super().from_json(values) | ({"sliding_window": None} if values["model_type"] == "llama" else {})
+
+    @classmethod
+    def from_gguf(cls, checkpoint: Checkpoint) -> Values:
+        return super().from_gguf(checkpoint) | {
+            "attention_bias": "blk.0.attn_q.bias" in checkpoint.tensors,
+            "mlp_bias": "blk.0.ffn_up.bias" in checkpoint.tensors,
+        }
+
+
+def build(config: Settings, binder: Binder) -> Decoder:
+    norm = assembly.norms(config.hidden_size, config.rms_norm_eps)
+    spec = assembly.attention_spec(config, config.sliding_window)
+
+    def layer(weights: Binder) -> Layer:
+        qkv = assembly.separate_qkv(weights, config, config.attention_bias, gguf_interleaves=True)
+        attention = assembly.rotary_attention(weights, config, spec, qkv, config.attention_bias)
+        return assembly.layer(weights, norm, attention, assembly.dense_swiglu(weights, config, config.mlp_bias))
+
+    layers = [layer(weights) for weights in binder.layers(config.num_hidden_layers)]
+    return assembly.decoder(binder, config, make_rope(config), layers, norm(binder, assembly.FINAL_NORM))

@@ -1,0 +1,57 @@
+"""Phi-3.5-MoE: sparsemixer routing, LayerNorm with bias (despite `rms_norm_eps`), and its own LongRoPE magnitude."""
+
+import math
+from dataclasses import dataclass
+
+from mlx_run.archs import assembly
+from mlx_run.archs.binder import Binder
+from mlx_run.archs.blocks import Layer
+from mlx_run.archs.config import MAX_CONTEXT, MAX_EXPERTS, SwigluConfig, Values, setting
+from mlx_run.archs.decoder import Decoder
+from mlx_run.archs.rope import make_rope
+from mlx_run.archs.specs import Routing
+from mlx_run.quant.checkpoint import Checkpoint
+
+# llama.cpp's converter writes what Phi-3's formula gives in place of the value that this model was trained with.
+CONVERTER_MAGNITUDE = 1.190238
+TRAINED_MAGNITUDE = 1.243163121016122
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(SwigluConfig):
+    num_local_experts: int = setting("expert_count", most=MAX_EXPERTS)
+    num_experts_per_tok: int = setting("expert_used_count", only=(2,))
+    router_jitter_noise: float = 0.01
+    sliding_window: int | None = setting("attention.sliding_window", None, least=0, most=MAX_CONTEXT)
+    attention_bias: bool = False
+    lm_head_bias: bool = False
+
+    @classmethod
+    def from_gguf(cls, checkpoint: Checkpoint) -> Values:
+        values = super().from_gguf(checkpoint)
+        if magnitude := (values["rope_scaling"] or {}).pop("attention_factor", None):
+            if math.isclose(magnitude, CONVERTER_MAGNITUDE, abs_tol=1e-5):
+                magnitude = TRAINED_MAGNITUDE
+            values["rope_scaling"] |= {"short_mscale": magnitude, "long_mscale": magnitude}
+        return values | {
+            "attention_bias": "blk.0.attn_q.bias" in checkpoint.tensors,
+            "lm_head_bias": "output.bias" in checkpoint.tensors,
+        }
+
+
+def build(config: Settings, binder: Binder) -> Decoder:
+    norm = assembly.norms(config.hidden_size, config.rms_norm_eps, centred=True)
+    spec = assembly.attention_spec(config, config.sliding_window)
+    routing = Routing("sparsemixer", config.num_experts_per_tok, normalise=False, jitter=config.router_jitter_noise)
+    sizes = (config.num_local_experts, config.hidden_size, config.intermediate_size)
+
+    def layer(weights: Binder) -> Layer:
+        qkv = assembly.separate_qkv(weights, config, config.attention_bias)
+        attention = assembly.rotary_attention(weights, config, spec, qkv, config.attention_bias)
+        moe = weights.within("block_sparse_moe")
+        stacks = assembly.expert_parts(moe, *sizes, single=("w1", "w3", "w2"))
+        return assembly.layer(weights, norm, attention, assembly.experts(moe, "gate", routing, stacks))
+
+    layers = [layer(weights) for weights in binder.layers(config.num_hidden_layers)]
+    final_norm = norm(binder, assembly.FINAL_NORM)
+    return assembly.decoder(binder, config, make_rope(config), layers, final_norm, head_bias=config.lm_head_bias)

@@ -1,0 +1,26 @@
+"""Qwen2 and Qwen2.5: Llama with biases on the queries, keys and values."""
+
+from dataclasses import dataclass
+
+from mlx_run.archs import assembly
+from mlx_run.archs.binder import Binder
+from mlx_run.archs.blocks import Layer
+from mlx_run.archs.config import SwigluConfig, setting
+from mlx_run.archs.decoder import Decoder
+from mlx_run.archs.rope import make_rope
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(SwigluConfig):
+    use_sliding_window: bool = setting(default=False, only=(False,))
+
+
+def build(config: Settings, binder: Binder) -> Decoder:
+    norm, spec = assembly.norms(config.hidden_size, config.rms_norm_eps), assembly.attention_spec(config)
+
+    def layer(weights: Binder) -> Layer:
+        attention = assembly.rotary_attention(weights, config, spec, assembly.separate_qkv(weights, config, bias=True))
+        return assembly.layer(weights, norm, attention, assembly.dense_swiglu(weights, config))
+
+    layers = [layer(weights) for weights in binder.layers(config.num_hidden_layers)]
+    return assembly.decoder(binder, config, make_rope(config), layers, norm(binder, assembly.FINAL_NORM))

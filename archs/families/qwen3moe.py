@@ -1,0 +1,40 @@
+"""Qwen3's mixtures of experts."""
+
+from dataclasses import dataclass
+
+from mlx_run.archs import assembly
+from mlx_run.archs.binder import Binder
+from mlx_run.archs.blocks import Experts, Mlp
+from mlx_run.archs.config import MAX_EXPERTS, Values, setting
+from mlx_run.archs.decoder import Decoder
+from mlx_run.archs.families import qwen3
+from mlx_run.archs.specs import Routing
+from mlx_run.quant.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(qwen3.Settings):
+    num_experts: int = setting("expert_count", alias="num_local_experts", most=MAX_EXPERTS)
+    num_experts_per_tok: int = setting("expert_used_count")
+    moe_intermediate_size: int = setting("expert_feed_forward_length")
+    norm_topk_prob: bool = False
+    decoder_sparse_step: int = setting(default=1)
+    mlp_only_layers: list[int] | None = None
+
+    @classmethod
+    def from_gguf(cls, checkpoint: Checkpoint) -> Values:
+        return super().from_gguf(checkpoint) | {"norm_topk_prob": True, "mlp_only_layers": []}
+
+
+def build(config: Settings, binder: Binder) -> Decoder:
+    routing = Routing("softmax", config.num_experts_per_tok, config.norm_topk_prob)
+
+    def mlp(weights: Binder) -> Mlp | Experts:
+        index = weights.layer_index or 0
+        if index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step:
+            return assembly.dense_swiglu(weights, config)
+        moe = weights.within("mlp")
+        stacks = assembly.expert_parts(moe, config.num_experts, config.hidden_size, config.moe_intermediate_size)
+        return assembly.experts(moe, "gate", routing, stacks)
+
+    return qwen3.build(config, binder, mlp)
