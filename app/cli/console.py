@@ -125,7 +125,7 @@ class _Bar:
 
         line = f"{stage} {('━' * (_BAR_WIDTH * done // total)).ljust(_BAR_WIDTH, '·')} {100 * done // total:2}%"
         if stage == _DOWNLOADING:
-            line += f" of {format_bytes(total)}, {format_bytes(max(int(rate), 0))}/s"
+            line += f" of {format_bytes(total)}, {max(rate, 0) / 1e6:.1f} MB/s"
         if rate > 0:
             minutes, seconds = divmod(round((total - done) / rate), 60)
             line += f", {minutes}:{seconds:02} left"
