@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections.abc import Iterable
 
 ACCENTS = re.compile("[\u0300-\u036f]")
-EXCERPT_BEFORE, EXCERPT_AFTER = 24, 72
+EXCERPT_BEFORE, EXCERPT_AFTER = 16, 36
 
 
 def fold(text: str) -> str:

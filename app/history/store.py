@@ -132,13 +132,15 @@ def _find(database: Connection, conversation_id: int) -> Row:
 def _read(database: Connection, conversation_id: int) -> Conversation:
     fields = dict(_find(database, conversation_id))
     rows = database.execute("SELECT * FROM messages WHERE conversation = ? ORDER BY id", (conversation_id,))
-    return Conversation(**fields | {"options": json.loads(fields["options"]), "messages": tuple(map(_message, rows))})
+    fields["options"] = json.loads(fields["options"])
+    return Conversation(**fields, messages=tuple(map(_message, rows)))
 
 
 def _message(row: Row) -> Message:
     fields = dict(row)
     del fields["conversation"]
-    return Message(**fields | {"stats": row["stats"] and Stats(**json.loads(row["stats"]))})
+    fields["stats"] = row["stats"] and Stats(**json.loads(row["stats"]))
+    return Message(**fields)
 
 
 def _columns(message: Message, now: float) -> dict[str, Any]:

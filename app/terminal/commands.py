@@ -47,6 +47,10 @@ class _Command:
     choices: Callable[[str], Iterable[str]] = lambda _: ()
 
 
+def is_command(line: str) -> bool:
+    return bool(_COMMAND.fullmatch(line.rstrip()))
+
+
 def obey(chat: Chat, line: str) -> None:
     """Run a command, or send anything else, such as `/etc/hosts is what?`. Raises EOFError to leave."""
     match = _COMMAND.fullmatch(line.rstrip())
@@ -54,6 +58,8 @@ def obey(chat: Chat, line: str) -> None:
         chat.send(line.strip("\n"))
         return
     name, argument = _ALIASES.get(match[1], match[1]), match[2] or ""
+    if len(begun := [each for each in _COMMANDS if each.startswith(name)]) == 1:
+        name = begun[0]
     if name not in _COMMANDS:
         way_on = next((f"did you mean /{near}?" for near in get_close_matches(name, _COMMANDS)), "/help lists them.")
         raise InputError(f"/{name} is not a command: {way_on} A space before it sends it as text.")

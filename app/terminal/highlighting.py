@@ -6,7 +6,7 @@ from typing import Self
 
 from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
-from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String
+from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String, is_token_subtype
 from pygments.util import ClassNotFound
 from rich.style import Style
 from rich.syntax import ANSISyntaxTheme
@@ -64,7 +64,7 @@ class Highlighter:
             if at + len(value) > start and (style := _THEME.get_style_for_token(kind)):
                 text.stylize(style, max(at - start, 0), max(at + len(value) - start, 0))
             if at + len(value) > end:
-                in_string = kind in String or kind in Comment.Multiline
+                in_string = is_token_subtype(kind, String) or is_token_subtype(kind, Comment.Multiline)
                 break
         keep = len(code) < (_CONTEXT_IN_STRING if in_string else _CONTEXT)
         return text, replace(self, context=code if keep else "")

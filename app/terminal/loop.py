@@ -3,7 +3,7 @@
 from mlx_run.app.history.conversation import UNSAVED
 from mlx_run.app.plaintext import argument_text
 from mlx_run.app.terminal.chat import Chat
-from mlx_run.app.terminal.commands import CommandCompleter, obey
+from mlx_run.app.terminal.commands import CommandCompleter, is_command, obey
 from mlx_run.app.terminal.keyboard import Keyboard
 from mlx_run.app.terminal.transcript import print_messages
 from mlx_run.quant.errors import Error
@@ -48,8 +48,8 @@ def _turn(chat: Chat, keyboard: Keyboard, draft: str) -> str | None:
         return None
     except KeyboardInterrupt:
         chat.say("Stopped." if line else "Ctrl-D leaves.")
-        return line
     except Error as error:
         chat.say(str(error), "red")
-        return line
-    return ""
+    else:
+        return ""
+    return "" if is_command(line) else line

@@ -199,3 +199,4 @@ def test_the_chat_needs_a_terminal(capsys):
 def test_a_near_miss_names_the_command(user):
     with pytest.raises(InputError, match="did you mean /retry"):
         user.enter("/rety")
+    assert "/retry" in user.enter("/he")

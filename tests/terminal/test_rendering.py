@@ -52,6 +52,8 @@ def shown(output, **size):
             "Title\n\nSome bold, a*b*c\nand List<T></kbd>",
         ),
         ("- " + "word " * 9 + "\n    - in\n7. seven", "• " + "word " * 6 + "word\n  word word\n    • in\n7. seven"),
+        ("2*3*4, x**2 + y**2, __init__.py", "2*3*4, x**2 + y**2, __init__.py"),
+        (r"\(a\) \*b\* &lt; ***c*** 是**d**", r"\(a\) *b* < c 是d"),
         ("> quoted\n> - item", "│ quoted\n│ • item"),
         ("[text](http://a.b) <http://c.d> ![cat](c.png)", "text (http://a.b) http://c.d cat (c.png)"),
         ("Code:\n\n    a = __b__", "Code:\n\n    a = __b__"),
