@@ -14,7 +14,7 @@ from mlx_run.archs import elementwise, masks
 from mlx_run.archs.routing import route
 from mlx_run.archs.specs import Activation, AttentionSpec, Branch, Norm, Rotation, Routing, Span
 from mlx_run.quant.packed import Fused
-from mlx_run.quant.products import Products
+from mlx_run.quant.products import Products, as_row_matrices
 
 SWIGLU = Activation("swiglu")
 # Metal multiplies sorted rows by experts with one matrix kernel, from about this many rows.
@@ -69,7 +69,7 @@ class Ops(Products):
     def experts(self, x: mx.array, gate_up: Fused, down: Fused, chosen: mx.array, weights: mx.array) -> mx.array:
         """The weighted sum of each token's chosen SwiGLU experts."""
         tokens, count = chosen.shape
-        x, experts = x[:, None], chosen.flatten()
+        x, experts = as_row_matrices(x), chosen.flatten()
         if experts.size < SORT_FROM:
             hidden = self.activate(self.gather(x, gate_up, _repeated_range(tokens, count), experts), SWIGLU)
             outputs = self.gather(hidden, down, _repeated_range(experts.size, 1), experts)
@@ -112,7 +112,7 @@ class Ops(Products):
         """A span's queries [tokens, heads, size] on keys and values [kv heads, positions held, size]."""
         first, last = span.cache.first, span.start + span.count
         plain = masks.is_plain_causal(spec, first, last)
-        unlimited = plain and _metal_fuses(spec, span.count) and mx.default_device() == mx.gpu
+        unlimited = plain and _metal_fuses(spec, span.count, values) and mx.default_device() == mx.gpu
         group = span.count if unlimited else max(1, SCORE_LIMIT // (spec.heads * keys.shape[1]))
         outputs = []
         for start in range(span.start, last, group):
@@ -120,7 +120,7 @@ class Ops(Products):
             first_key = max(first, start + 1 - spec.window) if spec.window else first
             seen = slice(first_key - first, end - first)
             mask = None if masks.is_plain_causal(spec, first_key, end) else masks.visible(spec, first_key, start, end)
-            kernel = self._fused_attention if _metal_fuses(spec, end - start) else self._unfused_attention
+            kernel = self._fused_attention if _metal_fuses(spec, end - start, values) else self._unfused_attention
             part = queries[start - span.start : end - span.start].swapaxes(0, 1)
             output = kernel(part, keys[:, seen], values[:, seen], spec.scale, mask)
             outputs.append(output.swapaxes(0, 1).reshape(end - start, -1))
@@ -146,7 +146,8 @@ class Ops(Products):
         self, queries: mx.array, keys: mx.array, values: mx.array, scale: float, mask: mx.array | None
     ) -> mx.array:
         batch = (queries[None], keys[None], values[None])
-        return mx.fast.scaled_dot_product_attention(*batch, scale=scale, mask="causal" if mask is None else mask)[0]
+        output = mx.fast.scaled_dot_product_attention(*batch, scale=scale, mask="causal" if mask is None else mask)
+        return output.squeeze(0)  # an integer index would launch a gather
 
     def _unfused_attention(
         self, queries: mx.array, keys: mx.array, values: mx.array, scale: float, mask: mx.array | None
@@ -166,9 +167,9 @@ class Ops(Products):
         return mx.take_along_axis(x, indices, axis=-1), indices
 
 
-def _metal_fuses(spec: AttentionSpec, queries: int) -> bool:
+def _metal_fuses(spec: AttentionSpec, queries: int, values: mx.array) -> bool:
     """Whether `mx.fast.scaled_dot_product_attention` is one Metal kernel for this shape."""
-    if spec.latent:
+    if values.shape[-1] != spec.head_size:
         return False
     if queries <= 8:
         return spec.head_size in (64, 96, 128, 256) and queries * spec.heads <= 32 * spec.kv_heads

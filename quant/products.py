@@ -55,7 +55,8 @@ class Products:
 
     def per_head(self, x: mx.array, weight: Packed) -> mx.array:
         """[tokens, heads, inputs] to [tokens, heads, outputs], with one matrix of the stack for each head."""
-        return self.multiply(x.swapaxes(0, 1), weight).swapaxes(0, 1)
+        by_head = as_row_matrices(x) if x.shape[0] == 1 else x.swapaxes(0, 1)
+        return self.multiply(by_head, weight).swapaxes(0, 1)
 
     def multiply(self, x: mx.array, weight: Packed, transpose: bool = True) -> mx.array:
         """MLX's broadcasting product of `x` with the weight's transpose, or with the weight as it lies."""
@@ -75,6 +76,11 @@ class Products:
         Without `rows`, x has a row for each of `experts`, which are sorted: Metal's fast case.
         """
         return _side_by_side([_times(_gather(x, weight, rows, experts), weight.factor) for weight in weights])
+
+
+def as_row_matrices(x: mx.array) -> mx.array:
+    """[rows, 1, inputs]. Metal's products would copy the same view made by indexing, for its stride on the new axis."""
+    return x.reshape(-1, 1, x.shape[-1])
 
 
 def _gather(x: mx.array, weight: Packed, rows: mx.array | None, experts: mx.array) -> mx.array:

@@ -67,7 +67,7 @@ class Kernel(Generic[Result]):
         launch, twins = self._plan(*sample), self._twin(*sample)
         if variant_of(launch) != variant:
             raise CheckError("it has no check for these arguments")
-        wanted = twins if isinstance(twins, tuple) else (twins,)
+        wanted: tuple[Any, ...] = twins if isinstance(twins, tuple) else (twins,)
         mx.eval(wanted)  # first, so that an evaluation which fails holds nothing but the kernel
         results = run(compiled, launch)
         mx.eval(results)
@@ -78,8 +78,9 @@ class Kernel(Generic[Result]):
 
 def variant_of(launch: Launch) -> Hashable:
     """All that MLX's generated source depends on."""
-    inputs = [(x.dtype, x.size < CONSTANT_BELOW) if type(x) is mx.array else type(x) for x in launch.inputs.values()]
-    return (launch.template, *inputs)
+    inputs = launch.inputs.values()
+    forms: list[object] = [(x.dtype, x.size < CONSTANT_BELOW) if type(x) is mx.array else type(x) for x in inputs]
+    return (launch.template, *forms)
 
 
 def read_source(name: str) -> str:

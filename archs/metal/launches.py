@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_run.archs.specs import Branch, Norm, Rotation, Routing
+from mlx_run.archs.specs import Activation, Branch, Norm, Rotation, Routing
 from mlx_run.quant.packed import Packed
 
 LANES = 32
@@ -58,6 +58,20 @@ def add_norm(dtype: mx.Dtype, stream: mx.array, branch: Branch, then: Norm) -> L
     launch = norm(dtype, stream, then)
     launch.inputs.update(branch=branch.values, branch_bias=branch.bias, branch_scale=float(branch.scale))
     return launch._replace(outputs={"summed": (stream.shape, mx.float32), **launch.outputs})
+
+
+def activate(x: mx.array, activation: Activation, bias: mx.array | None) -> Launch:
+    *leading, inputs = x.shape
+    width = inputs if activation.kind == "gelu_tanh" else inputs // 2
+    threads = _threads_for(width, THREADS)
+    return Launch(
+        "activate",
+        {"x": x, "shift": bias, "limit": float(activation.limit)},
+        {"activated": ((*leading, width), x.dtype)},
+        (("T", x.dtype), ("SWIGLU", activation.kind == "swiglu"), ("GEGELU", activation.kind == "gegelu")),
+        threads,
+        (-(-width // threads), x.size // inputs),
+    )
 
 
 def rotate(x: mx.array, rotation: Rotation, heads: int, norm: Norm | None) -> Launch:

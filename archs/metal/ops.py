@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_run.archs.metal import launches, samples
 from mlx_run.archs.metal.kernel import Kernel
 from mlx_run.archs.ops import Ops
-from mlx_run.archs.specs import Branch, Norm, Rotation, Routing
+from mlx_run.archs.specs import Activation, Branch, Norm, Rotation, Routing
 from mlx_run.quant.packed import Packed
 
 # With more tokens, MLX's tiled product is worth the launch that first widens them.
@@ -25,9 +25,10 @@ class MetalOps(Ops):
         self._route = Kernel("route", partial(launches.route, dtype), twin.route, samples.route)
         self._norm = Kernel("norm", partial(launches.norm, dtype), twin.norm, samples.norm)
         self._add_norm = Kernel("add_norm", partial(launches.add_norm, dtype), twin.add_norm, samples.add_norm)
+        self._activate = Kernel("activate", launches.activate, twin.activate, samples.activate)
         self._rotate = Kernel("rotate", launches.rotate, twin.rotate, samples.rotate)
         self._exact_linear = Kernel("exact_linear", launches.exact_linear, twin.exact_linear, samples.exact_linear)
-        self.kernels = (self._softmax, self._route, self._norm, self._add_norm, self._rotate, self._exact_linear)
+        self.kernels = {kernel.name: kernel for kernel in vars(self).values() if isinstance(kernel, Kernel)}
 
     def softmax(self, scores: mx.array, scale: float, mask: mx.array | None = None, causal: bool = False) -> mx.array:
         return self._softmax(scores, scale, mask, causal)
@@ -40,6 +41,11 @@ class MetalOps(Ops):
 
     def add_norm(self, stream: mx.array, branch: Branch, norm: Norm) -> tuple[mx.array, mx.array]:
         return self._add_norm(stream, branch, norm)
+
+    def activate(self, x: mx.array, activation: Activation, bias: mx.array | None = None) -> mx.array:
+        if activation.kind == "gelu":  # Metal has no erf
+            return super().activate(x, activation, bias)
+        return self._activate(x, activation, bias)
 
     def rotate(self, x: mx.array, rotation: Rotation, heads: int, norm: Norm | None = None) -> mx.array:
         return self._rotate(x, rotation, heads, norm)

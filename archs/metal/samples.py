@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_run.archs.metal.kernel import CONSTANT_BELOW
-from mlx_run.archs.specs import Branch, Norm, Rotation, Routing
+from mlx_run.archs.specs import Activation, Branch, Norm, Rotation, Routing
 from mlx_run.quant.packed import Packed
 
 # Rows shorter than a SIMD group, and rows that take the largest threadgroup round its loop twice.
@@ -41,6 +41,13 @@ def add_norm(stream: mx.array, branch: Branch, norm: Norm) -> Iterator[tuple[mx.
     made = _Maker()
     bias = None if branch.bias is None else made.like(branch.bias)
     yield made.rows_like(stream) + 0.5, Branch(made.rows_like(branch.values), bias, 0.75), made.norm_like(norm)
+
+
+def activate(
+    x: mx.array, activation: Activation, bias: mx.array | None
+) -> Iterator[tuple[mx.array, Activation, mx.array | None]]:
+    made = _Maker()
+    yield made.rows_like(x) * 2, activation._replace(limit=3.0), None if bias is None else made.like(bias)
 
 
 def rotate(

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from metal.references import assert_rounded, normal, wide
 
 from mlx_run.archs.metal.ops import MetalOps
-from mlx_run.archs.specs import Branch, Norm, Rotation
+from mlx_run.archs.specs import Activation, Branch, Norm, Rotation
 from mlx_run.quant.forms import DENSE
 from mlx_run.quant.packed import Packed
 
@@ -41,6 +41,32 @@ def test_add_norm_of_a_stream_past_the_float16_limit(ops, width, biased):
 def test_layer_norm_of_a_row_with_a_large_mean(no_fallback):
     x, norm = normal(2, 257) + 1000, make_norm(257, centred=True)
     assert_rounded(MetalOps(mx.float32).norm(x, norm), normed(wide(x), norm), mx.float32, floor=1e-3)
+
+
+def activated(x, activation):
+    if activation.kind == "gelu_tanh":
+        return x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
+    if activation.kind == "swiglu":
+        gate, up = np.split(x, 2, axis=-1)
+        return gate * (1 + np.tanh(gate / 2)) / 2 * up
+    gate, up = np.minimum(x[..., ::2], activation.limit), np.clip(x[..., 1::2], -activation.limit, activation.limit)
+    return gate * (1 + np.tanh(1.702 * gate / 2)) / 2 * (up + 1)
+
+
+@pytest.mark.parametrize(
+    ("activation", "shape", "biased"),
+    [
+        (Activation("swiglu"), (3, 1, 600), False),
+        (Activation("gegelu", 20), (2, 514), True),
+        (Activation("gelu_tanh"), (2, 257), True),
+    ],
+)
+def test_activate(ops, activation, shape, biased):
+    x = (normal(*shape) ** 3 * 3).astype(ops.dtype)  # some so large that the exponential overflows
+    bias = normal(shape[-1], dtype=ops.dtype) if biased else None
+    want = activated(wide(x) + (wide(bias) if biased else 0), activation)
+    assert_rounded(ops.activate(x, activation, bias), want, ops.dtype, floor=1e-5)
+    assert np.isnan(wide(ops.activate(x * mx.nan, activation, bias))).all()
 
 
 def test_no_tokens(ops):

@@ -35,7 +35,7 @@ def run(launch):
         (LONG_ROWS, BARRIER, "", "race on bests|uninitialised read of bests"),
         (LONG_ROWS, "mem_threadgroup", "mem_none", "race on bests"),
         (LONG_ROWS, "mem_threadgroup", "mem_device", "race on bests"),
-        (LONG_ROWS, BARRIER, f"if (lane == 0) {BARRIER}", "divergent barrier"),
+        (LONG_ROWS, BARRIER, f"if (lane == 0) {BARRIER}\nelse {BARRIER}", "divergent barrier"),
         (NORM, "sum_over_group(square, squares", "sum_over_group(square, sums", "race on sums"),
         (ROUTE, "if (lane == 0) {\n#ifdef", "{\n#ifdef", "race on chosen"),
         (ROUTE, "row[pick]", "row[pick - 17]", "out of bounds"),

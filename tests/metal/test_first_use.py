@@ -10,7 +10,7 @@ from mlx_run.archs import devices
 from mlx_run.archs.metal import kernel, launches, samples
 from mlx_run.archs.metal.ops import MetalOps
 from mlx_run.archs.ops import Ops
-from mlx_run.archs.specs import Branch, Norm, Rotation, Routing
+from mlx_run.archs.specs import Activation, Branch, Norm, Rotation, Routing
 from mlx_run.quant.forms import DENSE
 from mlx_run.quant.packed import Packed
 
@@ -65,7 +65,7 @@ def test_a_check_leaves_the_real_arguments_and_the_random_state_alone(no_fallbac
     mx.random.seed(1)
     ops = MetalOps(mx.float32)
     ops.softmax(mx.full((48, 1, 3), mx.nan), 1.0)
-    assert ops.kernels[0].passed
+    assert ops.kernels["softmax"].passed
     assert mx.random.uniform() == expected
 
 
@@ -73,7 +73,7 @@ def test_lengths_do_not_recompile(emulator, no_fallback):
     ops = MetalOps(mx.float32)
     for queries, keys in [(1, 1), (1, 2), (3, 300), (1, 5000)]:
         ops.softmax(normal(8, queries, keys), 1 / keys, causal=True)
-    assert len(emulator.launches) == len(ops.kernels[0].passed) == 1
+    assert len(emulator.launches) == len(ops.kernels["softmax"].passed) == 1
 
 
 SIZES = st.sampled_from([1, 2, 3, 7, 8, 20])
@@ -89,6 +89,7 @@ def test_every_call_has_samples_of_its_own_variant(tokens, heads, width, optiona
         "softmax": ((), (cube, 1, cube[0] > 0 if optional else None, optional)),
         "norm": ((dtype,), (cube, norm)),
         "add_norm": ((dtype,), (normal(tokens, width), Branch(rows, vector, 1), norm)),
+        "activate": ((), (cube, Activation("gelu_tanh"), vector)),
         "rotate": ((), (cube, rotation, heads, head_norm)),
         "route": ((dtype,), (normal(tokens, width), Routing("sigmoid", 1, bias=vector))),
         "exact_linear": ((), (rows, Packed(DENSE, normal(heads, width)))),

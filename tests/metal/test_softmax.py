@@ -102,4 +102,4 @@ def test_attention_whose_scores_pass_the_float16_limit(ops, spec):
     assert wide(x[0, 0]) @ wide(held[0, 0]) > 65504
     output = ops.attend(x, [Span(LayerCache(held), 8, 1)], spec)
     assert_rounded(output, np.tile(wide(x[0, -1, : spec.latent]), (1, spec.heads)), ops.dtype)
-    assert ops.kernels[0].passed
+    assert ops.kernels["softmax"].passed
