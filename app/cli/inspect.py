@@ -22,10 +22,9 @@ def inspect(
     """
     from dataclasses import asdict
 
+    from mlx_run.app.library.resolve import resolve
     from mlx_run.app.memory import memory_limit
     from mlx_run.app.summary import summarise
-
-    from mlx_run.app.library.resolve import resolve
 
     found = resolve(model, download=False)
     summary = summarise(found.path, dtype=dtype, quantize=quantize)
@@ -84,5 +83,7 @@ def _print_report(report: dict[str, Any]) -> None:
 
 
 def _brief(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.7g}"  # all that a GGUF's float32 holds
     text = value if isinstance(value, str) else json.dumps(value, default=str)
     return text if len(text) <= _MAX_SETTING_WIDTH else text[: _MAX_SETTING_WIDTH - 1] + "…"

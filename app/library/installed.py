@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlx_run.app.memory import memory_limit
-
 from mlx_run.app.library.files import children, read_object
 from mlx_run.app.library.stores import HUB, StoredModel, find_stored, stored_models
+from mlx_run.app.memory import memory_limit
 from mlx_run.app.settings import write_json
 from mlx_run.quant.errors import Error
 from mlx_run.quant.home import home
@@ -44,8 +43,8 @@ def describe(models: Sequence[StoredModel]) -> list[InstalledModel]:
     cache = home() / "model-summaries.json"
     code = _code_stamp()
     kept = read_object(cache)
-    known = kept.get("models", {}) if kept.get("code") == code else {}
-    fresh = {}
+    known: dict[str, Any] = kept.get("models", {}) if kept.get("code") == code else {}
+    fresh: dict[str, Any] = {}
     limit = memory_limit()
     described = []
     for model in models:

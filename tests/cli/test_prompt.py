@@ -5,11 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from mlx_run.app.model import Model
 from support.tiny import write_tiny
 
 import mlx_run
 from mlx_run.app.library.catalog import STARTER
+from mlx_run.app.model import Model
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
