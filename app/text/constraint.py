@@ -9,6 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from mlx_run.app.text.reasons import one_line
 from mlx_run.app.text.scanning import THINK_END, Scanner
 from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.quant.errors import InputError, UnsupportedError
@@ -62,8 +63,7 @@ class Constraint:
 
 
 def _bad_schema(reason: str) -> InputError:
-    reason = "".join(filter(str.isprintable, " ".join(reason.split())))[:200].rstrip(".")
-    return InputError(f"The JSON schema cannot be used: {reason}. Correct or simplify it.")
+    return InputError(f"The JSON schema cannot be used: {one_line(reason)}. Correct or simplify it.")
 
 
 class _Vocabulary:

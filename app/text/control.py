@@ -31,7 +31,7 @@ _FILE_ENDINGS = {"<file_sep>", "<|file_sep|>", "<|file_separator|>"}
 
 # Breaks a spelling until the normaliser, which runs after control tokens are found, takes it out again.
 # Digits pass unchanged through a template's `tojson`, `trim` and `lower`; random ones are in nobody's text.
-BREAK = f"{secrets.randbits(128):039d}"
+BREAK = f"{secrets.randbelow(10**18):018d}"
 
 
 def settle_control_tokens(backend: Backend, declared: Collection[int]) -> dict[str, int]:

@@ -112,7 +112,7 @@ def _templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
     setting = config.get("chat_template") or _optional_json(folder / "chat_template.json").get("chat_template")
     if isinstance(setting, list):
         setting = {entry["name"]: entry["template"] for entry in setting}
-    templates = dict(setting) if isinstance(setting, dict) else {"default": setting}
+    templates: dict[str, Any] = dict(setting) if isinstance(setting, dict) else {"default": setting}
     for name, file in ("default", "chat_template.jinja"), ("tool_use", "additional_chat_templates/tool_use.jinja"):
         if (folder / file).is_file():
             templates[name] = (folder / file).read_text("utf-8-sig")

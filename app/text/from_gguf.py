@@ -38,10 +38,10 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
             "Use the model's safetensors form."
         )
     tokens = list(metadata[_PREFIX + "tokens"])
-    types = _token_types(tokens, keys)
     if kind == "llama":
         keys = _SENTENCEPIECE_DEFAULTS | keys
-    elif "\udc80" in tokens:  # before October 2023, tokens were stored as raw bytes
+    types = _token_types(tokens, keys)
+    if kind == "gpt2" and "\udc80" in tokens:  # before October 2023, tokens were stored as raw bytes
         tokens = [
             to_alphabet(token.encode(errors="surrogateescape")) if is_normal else token
             for token, is_normal in zip(tokens, types == TokenType.NORMAL, strict=True)
@@ -51,7 +51,7 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     vocabulary = _vocabulary(tokens, types)
 
     if kind == "llama":
-        ranked = np.argsort(-np.asarray(metadata[_PREFIX + "scores"]), kind="stable")
+        ranked = np.argsort(-_one_per_token(keys, "scores", len(tokens)), kind="stable")
         wholes = [tokens[token] for token in ranked[types[ranked] == TokenType.NORMAL].tolist()]
         add_space = keys.get("add_space_prefix", True)
         merges = every_split(wholes, vocabulary)
@@ -88,13 +88,20 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     )
 
 
+def _one_per_token(keys: Mapping[str, Any], name: str, count: int) -> np.ndarray:
+    values = np.array(keys[name])
+    if values.shape != (count,):
+        raise ValueError(f"{name} has {values.size} entries for {count} tokens")
+    return values
+
+
 def _token_types(tokens: list[str], keys: Mapping[str, Any]) -> np.ndarray:
-    types = np.array(keys["token_type"]) if "token_type" in keys else np.full(len(tokens), TokenType.NORMAL)
-    if len(types) != len(tokens):
-        raise ValueError(f"{len(tokens)} tokens have {len(types)} types")
-    types[[token for token, text in enumerate(tokens) if "<" in text and CONTROL_SPELLING.fullmatch(text)]] = (
-        TokenType.CONTROL
-    )
+    count = len(tokens)
+    types = _one_per_token(keys, "token_type", count) if "token_type" in keys else np.full(count, TokenType.NORMAL)
+    declared = {keys.get(f"{name}_token_id") for name in ("bos", "eos", "eot", "eom")}
+    for token, text in enumerate(tokens):
+        if text.endswith((">", "]")) and (token in declared or CONTROL_SPELLING.fullmatch(text)):
+            types[token] = TokenType.CONTROL
     return types
 
 

@@ -2,6 +2,7 @@
 
 from mlx_run.app.text.from_folder import tokenizer_from_folder
 from mlx_run.app.text.from_gguf import tokenizer_from_gguf
+from mlx_run.app.text.reasons import one_line
 from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.quant.checkpoint import Checkpoint
 from mlx_run.quant.errors import Error, ModelFileError
@@ -15,5 +16,5 @@ def tokenizer_for(checkpoint: Checkpoint) -> Tokenizer:
     except Error:
         raise
     except Exception as error:  # the tokenizers library raises nothing narrower
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else repr(str(error)[:160])[1:-1]
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(str(error))
         raise ModelFileError(f"The tokenizer of {checkpoint.path} is damaged ({cause}). Download it again.") from error

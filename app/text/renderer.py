@@ -80,6 +80,7 @@ def answer(source: str, variables: dict[str, Any], characters: int) -> tuple[str
 
 
 def serve() -> None:
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the parent may have been ignoring it
     for line in sys.stdin.buffer:
         (seconds, memory, characters), request = json.loads(line), sys.stdin.buffer.readline()
         if sys.platform == "linux":  # macOS does not enforce this, so the parent watches too

@@ -13,12 +13,14 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlx_run.app.text.control import BREAK
+from mlx_run.app.text.reasons import one_line
 from mlx_run.quant.errors import Error, InputError, ModelFileError
+
+MAX_TEMPLATE_CHARACTERS = 200_000
 
 _WATCH_SECONDS = 0.005
 _REMEDY = "Use another copy of the model, or give it a raw prompt (--raw)."
@@ -32,7 +34,7 @@ class Limits(NamedTuple):
     @classmethod
     def for_request(cls, size: int) -> "Limits":
         """They grow with the conversation, so that its length alone never breaks one."""
-        return cls(1 + size / 1e6, 128_000_000 + 32 * size, 250_000 + 4 * size)
+        return cls(0.8 + size / 500_000, 128_000_000 + 32 * size, 250_000 + 4 * size)
 
 
 class _Renderer:
@@ -45,7 +47,7 @@ class _Renderer:
             self.stop()
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-S", str(Path(__file__).with_name("renderer.py"))],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(_library_paths())},
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -87,12 +89,6 @@ class _Renderer:
         return outcome, text
 
 
-def _library_paths() -> list[str]:
-    """Where the child, which skips Python's slow site set-up, finds Jinja: only the folders that hold it for us."""
-    specs = filter(None, map(find_spec, ("jinja2", "markupsafe")))
-    return [str(Path(spec.origin).parents[1]) for spec in specs if spec.origin]
-
-
 def _resident_bytes(pid: int) -> int:
     import psutil
 
@@ -114,6 +110,10 @@ def start_renderer() -> None:
 
 
 def render(source: str, variables: dict[str, Any]) -> str:
+    if len(source) > MAX_TEMPLATE_CHARACTERS:
+        raise ModelFileError(
+            f"The model's chat template is over {MAX_TEMPLATE_CHARACTERS:,} characters long. {_REMEDY}"
+        )
     request = json.dumps([source, variables]).encode()
     limits = Limits.for_request(len(request) - len(source))
     with _renderer.lock:
@@ -124,13 +124,13 @@ def render(source: str, variables: dict[str, Any]) -> str:
 
 
 def _error(outcome: str, reason: str, limits: Limits) -> Error:
-    reason = "".join(filter(str.isprintable, " ".join(reason.replace(BREAK, "").split())))[:200].rstrip(".")
+    reason = one_line(reason.replace(BREAK, ""))
     if outcome == "refused":
         return InputError(f"The model's chat template refuses these messages: {reason}. Change them, or use --raw.")
     if outcome == "no tools":
         return InputError("This model's chat template has no place for tools. Leave tools out, or use another model.")
     cause = {
-        "time": f"did not end within {limits.seconds:.0f} s",
+        "time": f"did not end within {limits.seconds:.1f} s",
         "memory": f"needs more than {limits.memory / 1e6:.0f} MB of memory",
         "length": f"wrote more than {limits.characters:,} characters",
         "failed": f"failed: {reason}",

@@ -58,7 +58,7 @@ class Tokenizer:
         self._backend = backend
         self._named_tokens = dict(named_tokens)
         self._is_byte_level = _is_byte_level(backend)
-        self.size: int = backend.get_vocab_size()
+        self.size: int = max(backend.get_vocab_size(), max(backend.get_added_tokens_decoder(), default=0) + 1)
 
         bos, eos = (backend.token_to_id(named_tokens.get(name, "")) for name in ("bos_token", "eos_token"))
         self._bos: list[int] = [bos] if add_bos and bos is not None else []
