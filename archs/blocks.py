@@ -43,7 +43,7 @@ class Attention:
 
     def __call__(self, ops: Ops, x: mx.array, spans: Sequence[Span], rotations: Rotations) -> mx.array:
         spec = self.spec
-        heads = ops.linear(x, self.qkv.weights, self.qkv.bias).reshape(x.shape[0], -1, spec.head_size)
+        heads = ops.linear_heads(x, self.qkv.weights, self.qkv.bias, spec.head_size)
         if self.pairing:
             heads = ops.rotate(heads, rotations(self.pairing), spec.heads + spec.kv_heads, self.head_norm)
         return ops.attend(heads, spans, spec)

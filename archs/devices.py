@@ -36,6 +36,10 @@ def choose_dtype(name: str | None) -> mx.Dtype:
 
 
 def choose_ops(dtype_name: str | None = None) -> Ops:
+    if uses_cpu_kernels():
+        from mlx_run.archs.cpu.ops import CpuOps
+
+        return CpuOps(choose_dtype(dtype_name))
     if uses_metal_kernels():
         from mlx_run.archs.metal.ops import MetalOps
 

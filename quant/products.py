@@ -30,6 +30,10 @@ class Products:
         """Zeros, contiguous, for weights or a cache."""
         return mx.zeros(shape, dtype)
 
+    def allocate_weight(self, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
+        """`allocate`, for an array that lasts as long as its model."""
+        return self.allocate(shape, dtype)
+
     def repack(self, recipe: Recipe, blocks: NDArray[Any], outputs: Sequence[NDArray[Any]]) -> None:
         """Write a recipe's results to `outputs`, each contiguous bytes. Called from several threads."""
         for output, result in zip(outputs, recipe(blocks), strict=True):
@@ -48,6 +52,10 @@ class Products:
         """[tokens, inputs] to [tokens, outputs]. The bias has the activations' type."""
         y = _side_by_side([self.multiply(x, weight) for weight in weights])
         return y if bias is None else y + bias
+
+    def linear_heads(self, x: mx.array, weights: Fused, bias: mx.array | None, size: int) -> mx.array:
+        """`linear`, as [tokens, heads, size]. A CPU kernel writes that shape, since reshaping would evaluate a graph."""
+        return self.linear(x, weights, bias).reshape(x.shape[0], -1, size)
 
     def exact_linear(self, x: mx.array, weight: Packed) -> mx.array:
         """`linear` in float32 throughout, with a dense float32 weight."""

@@ -97,7 +97,7 @@ class Repacker(Planner):
         return mx.array(values.reshape(rows, -1) if rows else values, dtype)
 
     def _allocate(self, shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-        return self.products.allocate(shape, dtype)
+        return self.products.allocate_weight(shape, dtype)
 
     def _make(self, matrix: Matrix, form: Form, dtype: mx.Dtype) -> Packed:
         packed, columns = super()._make(matrix, form, dtype), matrix.shape[-1]

@@ -1,0 +1,1 @@
+"""Matrix products for Linux: kernels written in Python and compiled for the host by LLVM."""

@@ -1,0 +1,162 @@
+"""The three ways to multiply weights by activations: as float32, as pairs of bfloat16, and as fours of int8.
+
+In each, a lane is a row of the matrix. A 32-bit operand made from its weights meets one word of a token's activations,
+which is the same in all lanes. `unit` weights make one partial sum; the activations that they meet are a record.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+from mlx_run.quant.cpu.assembly import assign, target
+from mlx_run.quant.cpu.layout import Layout, field
+from mlx_run.quant.cpu.numbers import narrow, nearest
+from mlx_run.quant.cpu.target import Target
+from mlx_run.quant.cpu.values import BF16, F32, I8, I16, I32, U8, U32, Pointer, Value, call, fma, maximum
+from mlx_run.quant.cpu.vectors import fold, total
+from mlx_run.quant.forms import DENSE
+
+_EACH_BYTE = 0x01010101
+# Twice e2m1's values are whole numbers; with this added, none is negative.
+_E2M1_OFFSET = 12
+_E2M1_BYTES = [_E2M1_OFFSET + sign * twice for sign in (1, -1) for twice in (0, 1, 2, 3, 4, 6, 8, 12)]
+
+
+@dataclass(frozen=True, eq=False)
+class Arithmetic:
+    """In float32, which serves every form and processor."""
+
+    layout: Layout
+
+    @property
+    def unit(self) -> int:
+        return self.layout.unit
+
+    @property
+    def steps(self) -> int:
+        """Operands in a unit."""
+        return self.unit
+
+    @property
+    def record_words(self) -> int:
+        return self.steps
+
+    def write_record(self, x: Value, record: Pointer) -> None:
+        record[0] = x
+
+    def operand(self, words: list[Value], step: int, scaling: list[Value]) -> Value:
+        return self.layout.weight(words, step, scaling)
+
+    def begin(self, record: Pointer) -> Value:
+        return F32(0)
+
+    def accumulate(self, partial: Value, operand: Value, word: Value) -> Value:
+        return fma(operand, word.view(F32), partial)
+
+    def finish(self, running: Value, partial: Value, scaling: list[Value], record: Pointer) -> Value:
+        return running + partial
+
+
+class PairArithmetic(Arithmetic):
+    """For dense bfloat16, with the activations rounded to it."""
+
+    @property
+    def steps(self) -> int:
+        return self.unit // 2
+
+    def write_record(self, x: Value, record: Pointer) -> None:
+        record[0] = narrow(x, BF16)
+
+    def operand(self, words: list[Value], step: int, scaling: list[Value]) -> Value:
+        return words[step]
+
+    def accumulate(self, partial: Value, operand: Value, word: Value) -> Value:
+        a, b = (f"<32 x bfloat> {assign(f'bitcast {pairs} to <32 x bfloat>')}" for pairs in (operand, word))
+        return Value(
+            partial.type, assign(f"call {partial.type} @llvm.x86.avx512bf16.dpbf16ps.512({partial}, {a}, {b})")
+        )
+
+
+class ByteArithmetic(Arithmetic):
+    """Codes as they are, times activations rounded to int8 with a scale for each group.
+
+    A record ends with that scale, and with the activations' sum, which the bias or e2m1's offset multiplies.
+    """
+
+    @property
+    def unit(self) -> int:
+        return self.layout.form.group
+
+    @property
+    def steps(self) -> int:
+        return self.unit // 4
+
+    @property
+    def record_words(self) -> int:
+        return self.steps + 2
+
+    @property
+    def _is_affine(self) -> bool:
+        return self.layout.form.mode == "affine"
+
+    @property
+    def _codes_in_byte(self) -> int:
+        """0 where codes straddle bytes."""
+        return 0 if 8 % self.layout.bits else 8 // self.layout.bits
+
+    def write_record(self, x: Value, record: Pointer) -> None:
+        # Compared as integers, infinity and NaN are the largest, and so reach the output through the scale.
+        largest = maximum(fold(abs(x).view(I32), maximum).view(F32), 1e-30)
+        codes, scale = nearest(x * (127 / largest)), largest * (1 / 127)
+        apart = self._codes_in_byte or 1
+        order = [(step // apart * 4 + byte) * apart + step % apart for step in range(self.steps) for byte in range(4)]
+        record[0] = codes.to(I8).pick(order)
+        record[self.steps] = scale if self._is_affine else scale * 0.5
+        record[self.steps + 1] = total(codes).to(F32) * scale if self._is_affine else total(codes) * -_E2M1_OFFSET
+
+    def operand(self, words: list[Value], step: int, scaling: list[Value]) -> Value:
+        bits = self.layout.bits
+        if not self._codes_in_byte:
+            four, two, one = field(words, 4 * bits * step, 4 * bits), 2 ** (2 * bits) - 1, (2**bits - 1) * 0x10001
+            twos = (four & two) | ((four << (16 - 2 * bits)) & (two << 16))
+            return (twos & one) | ((twos << (8 - bits)) & (one << 8))
+        word, place = divmod(step, self._codes_in_byte)
+        codes = (words[word] >> (place * bits)) & ((2**bits - 1) * _EACH_BYTE)
+        if self._is_affine:
+            return codes
+        table = U8.of(_E2M1_BYTES * (codes.lanes // 4))
+        return call(_x86("pshuf.b"), table.type, table, codes.view(U8)).view(U32)
+
+    def begin(self, record: Pointer) -> Value:
+        return I32(0) if self._is_affine else record.view(I32)[self.steps + 1]
+
+    def accumulate(self, partial: Value, operand: Value, word: Value) -> Value:
+        unsigned, signed = operand.view(U8), word.view(I8)
+        if target().has_vnni:
+            return call(f"llvm.x86.avx512.vpdpbusd.{32 * partial.lanes}", partial.type, partial, unsigned, signed)
+        pairs = call(
+            _x86("pmaddubs.w" if target().has_avx512 else "pmadd.ub.sw"), I16 * (2 * word.lanes), unsigned, signed
+        )
+        return partial + call(
+            _x86("pmaddw.d" if target().has_avx512 else "pmadd.wd"), partial.type, pairs, pairs.type(1)
+        )
+
+    def finish(self, running: Value, partial: Value, scaling: list[Value], record: Pointer) -> Value:
+        tail = record.view(F32) + self.steps
+        running = fma(partial.to(F32), scaling[0] * tail[0], running)
+        return fma(scaling[1], tail[1], running) if self._is_affine else running
+
+
+def _x86(instruction: str) -> str:
+    return f"llvm.x86.avx512.{instruction}.512" if target().has_avx512 else f"llvm.x86.avx2.{instruction}"
+
+
+@cache
+def choose_arithmetic(layout: Layout, target: Target, exact: bool) -> Arithmetic:
+    """The fastest one; if `exact`, the one that rounds no activation."""
+    if not exact and layout.form == DENSE and layout.number == BF16 and target.has("avx512bf16", "avx512bw"):
+        return PairArithmetic(layout)
+    # Without VNNI, pairs of products are summed in 16 bits, which 8-bit codes would overflow.
+    fits = target.has_vnni or (target.has("avx2") and layout.bits < 8)
+    if not exact and layout.form.mode in ("affine", "nvfp4", "mxfp4") and fits:
+        return ByteArithmetic(layout)
+    return Arithmetic(layout)

@@ -1,0 +1,54 @@
+"""The decorator that makes a kernel of a Python function."""
+
+import inspect
+from collections.abc import Callable, Hashable
+from functools import cache, partial
+from typing import Annotated, Any
+
+from mlx_run.quant.cpu import compiler
+from mlx_run.quant.cpu.control import function
+from mlx_run.quant.cpu.launcher import ARRAY, INTEGER, REAL, Launch, builtin
+from mlx_run.quant.cpu.target import Target
+from mlx_run.quant.cpu.values import ADDRESS, F32, F64, I64, U8, U32, Pointer, Value
+
+Int = Annotated[Value, INTEGER, I64]
+Float = Annotated[Value, REAL, F32]
+Bytes = Annotated[Pointer, ARRAY, U8]
+Words = Annotated[Pointer, ARRAY, U32]
+Ints = Annotated[Pointer, ARRAY, I64]
+Floats = Annotated[Pointer, ARRAY, F32]
+
+
+def kernel(body: Callable[..., None]) -> Callable[..., Launch]:
+    """`body` writes the code of one task. It takes the task's number, then arguments annotated with the types above.
+
+    Its keyword-only parameters are settings, fixed when it is compiled; their `repr` must identify them:
+
+        @kernel
+        def scale(row: Int, x: Floats, size: Int, *, factor: float) -> None: ...
+
+        scale(target, factor=2.0)(len(x), x, x.shape[1])
+    """
+    _, *parameters = (
+        parameter.annotation.__metadata__
+        for parameter in inspect.signature(body).parameters.values()
+        if parameter.kind != parameter.KEYWORD_ONLY
+    )
+
+    def write(settings: dict[str, Any]) -> None:
+        with function("task", None, ADDRESS, I64) as (address, task):
+            words = Pointer(I64, address.name)
+            arguments: list[Value | Pointer] = [
+                Pointer(element, words.view(ADDRESS)[i].name)
+                if kind == ARRAY
+                else words.view(F64 if kind == REAL else I64)[i].to(element)
+                for i, (kind, element) in enumerate(parameters)
+            ]
+            body(task, *arguments, **settings)
+
+    @cache
+    def compiled(target: Target, **settings: Hashable) -> Launch:
+        (address,) = compiler.load(partial(write, settings), target, body, repr(settings), "task")
+        return builtin(address, [kind for kind, _ in parameters])
+
+    return compiled

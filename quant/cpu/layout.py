@@ -1,0 +1,63 @@
+"""Reading the words and scales of a packed matrix."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlx_run.quant.cpu.numbers import small_float, widen
+from mlx_run.quant.cpu.values import BF16, F16, F32, I32, U8, U32, Type, Value, fma, maximum
+from mlx_run.quant.forms import DENSE, Form
+from mlx_run.quant.packed import Packed
+
+NUMBER_TYPES = {mx.float32: F32, mx.float16: F16, mx.bfloat16: BF16}
+
+
+def field(words: list[Value], first_bit: int, bits: int) -> Value:
+    """Bits of a little-endian stream of uint32."""
+    index, shift = divmod(first_bit, 32)
+    value = words[index] >> shift
+    if shift + bits > 32:
+        value |= words[index + 1] << (32 - shift)
+    return value & (2**bits - 1)
+
+
+@dataclass(frozen=True)
+class Layout:
+    form: Form
+    number: Type
+    """Of the scales and biases, or of dense values."""
+
+    @classmethod
+    def of(cls, weight: Packed) -> "Layout":
+        numbers = weight.codes if weight.scales is None else weight.scales
+        return cls(weight.form, NUMBER_TYPES.get(numbers.dtype, U8))
+
+    @property
+    def bits(self) -> int:
+        return self.form.bits or self.number.bits
+
+    @property
+    def unit(self) -> int:
+        """A small number of weights that fill whole words and share a scale."""
+        return 16 if self.form == DENSE else min(self.form.group, 32)
+
+    @property
+    def scaling_arrays(self) -> int:
+        return {"dense": 0, "affine": 2}.get(self.form.mode, 1)
+
+    def scale(self, stored: Value) -> Value:
+        """A scale or a bias as float32."""
+        if self.form.mode == "affine":
+            return widen(stored)
+        if self.form.mode == "nvfp4":
+            return small_float(stored.to(U32), 4, 3)
+        return maximum(stored.to(U32) << 23, 1 << 22).view(F32)  # a power of two, from 2**-127
+
+    def weight(self, words: list[Value], index: int, scaling: list[Value]) -> Value:
+        """One weight of a unit, as float32."""
+        code = field(words, index * self.bits, self.bits)
+        if self.form == DENSE:
+            return code.view(F32) if self.number == F32 else widen(code.to(self.number))
+        if self.form.mode == "affine":
+            return fma(code.view(I32).to(F32), *scaling)
+        return (small_float(code, 2, 1) if self.bits == 4 else small_float(code, 4, 3)) * scaling[0]

@@ -1,0 +1,37 @@
+"""Rows of an embedding table as float32."""
+
+from mlx_run.quant.cpu.control import loop
+from mlx_run.quant.cpu.kernel import Bytes, Float, Floats, Int, Ints, kernel
+from mlx_run.quant.cpu.layout import Layout
+from mlx_run.quant.cpu.numbers import widen
+from mlx_run.quant.cpu.values import U32
+from mlx_run.quant.cpu.vectors import parts
+from mlx_run.quant.forms import DENSE
+
+
+@kernel
+def look_up(
+    token: Int,
+    ids: Ints,
+    codes: Bytes,
+    scales: Bytes,
+    biases: Bytes,
+    columns: Int,
+    factor: Float,
+    out: Floats,
+    *,
+    layout: Layout,
+) -> None:
+    first, out = ids[token] * columns, out + token * columns
+    if layout.form == DENSE:
+        with parts(columns) as part:
+            part.store(out, widen(part.load(codes.view(layout.number) + first)) * factor)
+        return
+    with loop(columns, step=layout.unit) as column:
+        unit, group = codes.view(U32) + (first + column) * layout.bits // 32, (first + column) // layout.form.group
+        words = [unit[i] for i in range(layout.unit * layout.bits // 32)]
+        scaling = [
+            layout.scale(array.view(layout.number)[group]) for array in (scales, biases)[: layout.scaling_arrays]
+        ]
+        for i in range(layout.unit):
+            out[column + i] = layout.weight(words, i, scaling) * factor

@@ -1,0 +1,72 @@
+"""MLX arrays for kernels to write to, made without MLX's slow CPU operations."""
+
+import ctypes
+import io
+import math
+import mmap
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_run.quant.cpu.vectors import CACHE_LINE
+from mlx_run.quant.packed import host_bytes
+
+HUGE_PAGE = 2 << 20
+
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
+
+
+class _HeaderOnly(io.BytesIO):
+    """A .npy file whose data is whatever the reader's memory already holds."""
+
+    def readinto(self, buffer: Any) -> int:
+        super().readinto(buffer)
+        return len(buffer)
+
+
+def _uninitialised(shape: tuple[int, ...]) -> mx.array:
+    """float32. Every other way to make an MLX array writes to all of it, on one thread."""
+    file = _HeaderOnly()
+    np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+    file.seek(0)
+    array: Any = mx.load(file, format="npy")
+    return array  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=64)
+def _template(shape: tuple[int, ...], dtype: type) -> Any:
+    return np.zeros(shape, dtype).data if dtype != np.float32 or 4 * math.prod(shape) < HUGE_PAGE // 2 else None
+
+
+def output(*shape: int, dtype: type = np.float32) -> mx.array:
+    """An array that a kernel is about to fill."""
+    template = _template(shape, dtype)
+    return _uninitialised(shape) if template is None else mx.array(template)
+
+
+class Arena:
+    """Zeroed memory in huge pages, where the system has them. It counts once written to, and goes with its last array."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._lines = _uninitialised(((nbytes + HUGE_PAGE + mmap.PAGESIZE) // CACHE_LINE, CACHE_LINE // 4))
+        memory = host_bytes(self._lines)
+        self._next = -memory.ctypes.data % HUGE_PAGE
+        self._end = self._next + nbytes
+        _madvise(memory.ctypes.data + self._next, nbytes, mmap.MADV_HUGEPAGE)
+        if _madvise(memory.ctypes.data + self._next, nbytes, mmap.MADV_DONTNEED):  # refused for locked memory
+            memory[:] = 0
+
+    @property
+    def room(self) -> int:
+        return self._end - self._next
+
+    def take(self, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
+        """Starts at a cache line."""
+        start, count = self._next, math.prod(shape)
+        self._next += -(-count * dtype.size // CACHE_LINE) * CACHE_LINE
+        return mx.as_strided(self._lines.view(dtype), shape, offset=start // dtype.size)

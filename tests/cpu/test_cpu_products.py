@@ -1,0 +1,91 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from support.cpu import ALL_TARGETS, normal, random_weight, relative_error, wide
+
+from mlx_run.quant.cpu.products import CpuProducts
+from mlx_run.quant.forms import ALL_FORMS, DENSE, MXFP8, NVFP4, Form
+
+Q4, Q5, Q8 = Form("affine", 4, 32), Form("affine", 5, 32), Form("affine", 8, 64)
+ROUNDED = 0.012  # int8 activations: a step is 1/127 of a group's largest
+EXACT = 2e-6
+
+# Every form on the host; on other processors, one form for each path through the generator.
+CASES = [
+    *(("host", form, mx.float16) for form in ALL_FORMS),
+    *(("host", form, mx.float32) for form in ALL_FORMS if form.group in (0, 16, 32) or form == Q8),
+    *(("host", form, mx.bfloat16) for form in (DENSE, Q4)),
+    *((name, form, mx.float16) for name in ALL_TARGETS if name != "host" for form in (DENSE, Q5, Q8, NVFP4)),
+]
+
+
+@pytest.mark.parametrize(("target", "form", "dtype"), CASES, ids=str)
+@settings(max_examples=8)
+@given(tokens=st.integers(1, 14), rows=st.integers(1, 70), groups=st.integers(1, 40))
+@example(tokens=13, rows=65, groups=35)
+def test_linear_matches_float64(target, form, dtype, tokens, rows, groups):
+    columns = groups * (form.group or 15)
+    weight, values = random_weight(rows, form, dtype, rows + 7, columns, factor=0.25)
+    x = normal(tokens, tokens, columns)
+    got = CpuProducts(dtype, ALL_TARGETS[target]).linear(x, (weight,))
+    is_exact = dtype == mx.float32 or form == MXFP8 or (form == DENSE and dtype == mx.float16) or target == "sse2"
+    assert relative_error(got, wide(x) @ values.T) < (EXACT if is_exact else ROUNDED)
+
+
+@pytest.mark.parametrize("form", [Q4, Q5, Q8, NVFP4], ids=str)
+def test_rounding_the_activations_is_the_only_error(form):
+    weight, values = random_weight(0, form, mx.float16, 40, 640)
+    x = np.random.default_rng(0).integers(-127, 128, (7, 640)).astype(np.float32)
+    x[:, ::16] = 127
+    assert relative_error(CpuProducts(mx.float16).linear(mx.array(x), (weight,)), x @ values.T) < EXACT
+
+
+def test_a_token_gets_the_same_bits_in_any_batch():
+    products, (weight, _) = CpuProducts(mx.float16), random_weight(0, Q4, mx.float16, 100, 1056)
+    x = normal(1, 401, 1056)
+    whole = products.linear(x, (weight,))
+    for rows in (slice(0, 1), slice(190, 197), slice(399, 401)):
+        assert mx.array_equal(products.linear(x[rows], (weight,)), whole[rows])
+
+
+def test_fused_forms_lie_side_by_side_with_their_bias():
+    pairs = [random_weight(i, form, mx.float32, 8 + 20 * i, 64) for i, form in enumerate([Q4, DENSE, Q8])]
+    weights, values = zip(*pairs, strict=True)
+    x, bias, products = normal(0, 64, 5).T, normal(1, 84), CpuProducts(mx.float32)
+    want = wide(x) @ np.concatenate(values).T + wide(bias)
+    assert relative_error(products.linear(x, weights, bias), want) < EXACT
+    assert relative_error(products.linear_heads(x, weights, bias, 12), want.reshape(5, 7, 12)) < EXACT
+
+
+@pytest.mark.parametrize(("form", "dtype"), [(Q4, mx.float16), (NVFP4, mx.float16), (DENSE, mx.bfloat16)], ids=str)
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+def test_a_value_that_is_not_finite_spoils_its_token_only(form, dtype, poison):
+    weight, _ = random_weight(0, form, dtype, 33, 96)
+    x = np.array(normal(0, 3, 96))
+    x[1, 70], x[2] = poison, 0
+    got = np.array(CpuProducts(dtype).linear(mx.array(x), (weight,)))
+    assert np.isfinite(got[0]).all() and not np.isfinite(got[1]).any() and not got[2].any()
+
+
+@given(tokens=st.integers(1, 9), heads=st.integers(1, 5), rows=st.integers(1, 40))
+def test_per_head(tokens, heads, rows):
+    weight, values = random_weight(0, Q4, mx.float32, heads, rows, 96)
+    x = normal(1, tokens, heads, 128)[..., :96]
+    assert (
+        relative_error(CpuProducts(mx.float32).per_head(x, weight), np.einsum("thi,hoi->tho", wide(x), values)) < EXACT
+    )
+
+
+@pytest.mark.parametrize("form", ALL_FORMS, ids=str)
+def test_lookup(form):
+    table, values = random_weight(0, form, mx.float16, 9, 3 * (form.group or 7), factor=2.0)
+    ids = [8, 0, 3, 3]
+    assert relative_error(CpuProducts(mx.float16).lookup(table, mx.array(ids)), values[ids]) < EXACT
+
+
+@pytest.mark.parametrize("token", [-1, 9])
+def test_lookup_refuses_a_row_that_is_not_there(token):
+    with pytest.raises(IndexError):
+        CpuProducts(mx.float16).lookup(random_weight(0, Q4, mx.float16, 9, 32)[0], mx.array([token]))

@@ -1,0 +1,60 @@
+"""Processors to compile for, and random weights, for the tests of the CPU kernels."""
+
+import sys
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_run.quant.forms import DENSE
+from mlx_run.quant.packed import Packed
+
+if sys.platform != "linux":
+    pytest.skip("the CPU kernels are for Linux", allow_module_level=True)
+
+from mlx_run.quant.cpu.target import Target, host
+
+OLDER = {"avx2": ("haswell", "+avx2,+fma,+f16c"), "sse2": ("x86-64", "+sse2")}
+RARER = {
+    "avx512": ("skylake-avx512", "+avx512f,+avx512bw,+avx512vl,+avx2,+fma,+f16c"),
+    "avxvnni": ("haswell", "+avx2,+fma,+f16c,+avxvnni"),
+}
+
+
+def runnable(processors):
+    targets = {name: Target(host().triple, *processor) for name, processor in processors.items()}
+    needs = {name: target.features.replace("+", "").split(",") for name, target in targets.items()}
+    return {name: target for name, target in targets.items() if host().has(*needs[name])}
+
+
+TARGETS = {"host": host(), **runnable(OLDER)}
+ALL_TARGETS = {**TARGETS, **runnable(RARER)}
+on_targets = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+
+
+def normal(seed, *shape):
+    return mx.array(np.random.default_rng(seed).standard_normal(shape, np.float32))
+
+
+def wide(array):
+    return np.array(array.astype(mx.float32), np.float64)
+
+
+def random_weight(seed, form, dtype, *shape, factor=1.0):
+    """The packed weight, and its values in float64."""
+    values = normal(seed, *shape) / shape[-1] ** 0.5
+    if form == DENSE:
+        return Packed(form, values.astype(dtype), factor=factor), wide(values.astype(dtype)) * factor
+    twice = mx.stack([values, values])  # MLX quantises only multiples of 32 numbers
+    codes, *scaling = (array[0] for array in mx.quantize(twice, form.group, form.bits, form.mode))
+    if form.mode == "affine":
+        scaling = [array.astype(dtype) for array in scaling]
+    exact = [array.astype(mx.float32) for array in scaling] if form.mode == "affine" else [*scaling, None]
+    values = mx.dequantize(codes, *exact, form.group, form.bits, form.mode, dtype=mx.float32)
+    return Packed(form, codes, *scaling, factor=factor), wide(values) * factor
+
+
+def relative_error(got, want):
+    """The root mean square, as a share of the reference's."""
+    assert got.shape == want.shape
+    return np.linalg.norm(wide(got) - want) / np.linalg.norm(want)
