@@ -20,6 +20,8 @@ COMMANDS = (
     "inspect",
     "history",
     "serve",
+    "doctor",
+    "menubar",
 )
 
 

@@ -69,7 +69,9 @@ def route(logits: mx.array, routing: Routing) -> Iterator[tuple[mx.array, Routin
 
 def exact_linear(x: mx.array, weight: Packed) -> Iterator[tuple[mx.array, Packed]]:
     made = _Maker()
-    yield made.rows_like(x), replace(weight, codes=made.rows_like(weight.codes))
+    # Eighths are exact in TF32, in which an M5 may run the twin.
+    numbers, factors = ((made.rows_like(array) * 8).round() / 8 for array in (x, weight.codes))
+    yield numbers, replace(weight, codes=factors)
 
 
 class _Maker:

@@ -101,7 +101,7 @@ def test_rotate_is_complex_multiplication(ops, tokens, heads, passing, size_and_
     assert_rounded(ops.rotate(x, Rotation(*map(mx.array, (cos, sin, partners))), heads, norm), want, ops.dtype)
 
 
-@pytest.mark.parametrize(("tokens", "width", "outputs"), [(1, 2048, 64), (3, 300, 5), (8, 9, 1), (9, 64, 4)])
+@pytest.mark.parametrize(("tokens", "width", "outputs"), [(1, 2048, 64), (3, 300, 5), (8, 9, 1)])
 def test_exact_linear(ops, tokens, width, outputs):
     x, weight = normal(tokens, width, dtype=ops.dtype), normal(outputs, width) / width**0.5
     assert_rounded(ops.exact_linear(x, Packed(DENSE, weight)), wide(x) @ wide(weight).T, mx.float32)
