@@ -6,6 +6,7 @@ from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from mlx_run.app.page.routes import page_routes
 from mlx_run.app.server.apis.routes import api_routes
 from mlx_run.app.server.errors import error_response
 from mlx_run.app.server.guards import Guards
@@ -22,6 +23,7 @@ def create_app(worker: Worker, settings: ServerSettings) -> Starlette:
     return Starlette(
         routes=[
             *api_routes(worker),
+            *page_routes(worker),
         ],
         middleware=[Middleware(Guards, settings, page_secret())],
         exception_handlers=dict.fromkeys((Error, HTTPException, ClientDisconnect, Exception), refuse),

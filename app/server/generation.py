@@ -2,17 +2,15 @@
 
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from mlx_run.app.engine.stream import Stream
+from mlx_run.app.model import Model
 from mlx_run.app.options import Options
 from mlx_run.app.reply import Piece
 from mlx_run.app.server.bodies import Body
 from mlx_run.app.server.job import Job
 from mlx_run.app.server.tools import ToolUse
-
-if TYPE_CHECKING:
-    from mlx_run.app.engine.stream import Stream
-    from mlx_run.app.model import Model
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class Generation:
     def __post_init__(self) -> None:
         Options().merged(**self.options)  # a bad option should not wait in the queue, or load a model
 
-    def open(self, model: "Model") -> "Stream":
+    def open(self, model: Model) -> Stream:
         match self.task:
             case Completion(prompt):
                 return model.stream(prompt, **self.options)

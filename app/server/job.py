@@ -4,18 +4,15 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
+from mlx_run.app.engine.stream import Stream
+from mlx_run.app.model import Model
 from mlx_run.app.reply import Piece, Reply
 from mlx_run.app.server.pool import Target
+from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.quant.progress import Progress
 
-if TYPE_CHECKING:
-    from mlx_run.app.engine.stream import Stream
-    from mlx_run.app.model import Model
-    from mlx_run.app.text.tokenizer import Tokenizer
-
-Work = Callable[["Model"], "Stream | None"]
+Work = Callable[[Model], Stream | None]
 """Runs on the worker thread, which then drives the stream that it returns."""
 
 
@@ -32,7 +29,7 @@ def joined(pieces: Sequence[Piece]) -> Piece:
 class Job:
     """An asynchronous iterator over a reply. Each piece joins all that is new since the one before."""
 
-    tokenizer: "Tokenizer"
+    tokenizer: Tokenizer
     context_length: int
 
     def __init__(self, target: Target, work: Work, *, live: bool, progress: Progress) -> None:
@@ -85,7 +82,7 @@ class Job:
 
     # The rest runs on the worker thread.
 
-    def start(self, model: "Model") -> None:
+    def start(self, model: Model) -> None:
         self.tokenizer, self.context_length = model.tokenizer, model.context_length
         self._stream = self.work(model)
         if self._stream is None:

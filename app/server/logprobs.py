@@ -1,18 +1,16 @@
 """Log-probabilities in the shapes that the APIs give them."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mlx_run.app.reply import Logprob
-
-if TYPE_CHECKING:
-    from mlx_run.app.text.tokenizer import Tokenizer
+from mlx_run.app.text.tokenizer import Tokenizer
 
 LEAST = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON lacks."""
 
 
-def token_logprobs(tokenizer: "Tokenizer", logprobs: Sequence[Logprob]) -> list[dict[str, Any]]:
+def token_logprobs(tokenizer: Tokenizer, logprobs: Sequence[Logprob]) -> list[dict[str, Any]]:
     """The shape of OpenAI's chats, with llama.cpp's `id`."""
 
     def entry(token: int, logprob: float) -> dict[str, Any]:

@@ -5,17 +5,14 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import mlx_run
 from mlx_run.app.library.installed import find_installed, installed
 from mlx_run.app.library.resolve import resolve
+from mlx_run.app.loading import load
+from mlx_run.app.model import Model
 from mlx_run.app.server.settings import ServerSettings
 from mlx_run.quant.errors import Error, MemoryLimitError, ModelNotFoundError
 from mlx_run.quant.progress import Progress
-
-if TYPE_CHECKING:
-    from mlx_run.app.model import Model
 
 
 def launched() -> bool:
@@ -85,34 +82,33 @@ class ModelPool:
         self.main = Target(resolved.name, resolved.path.absolute())
         self._load(self.main, progress)
 
-    def acquire(self, target: Target, busy: Collection[Target], progress: Progress) -> "Model | None":
+    def acquire(self, target: Target, busy: Collection[Target], progress: Progress) -> Model | None:
         """The model, loaded in place of others if need be; None while busy models hold the room that it needs."""
         while target not in self._models:
             try:
                 self._load(target, progress)
-            except Error as error:
-                if not (isinstance(error, MemoryLimitError) and self._models):
-                    error.args = (target.without_paths(str(error)),)
+            except MemoryLimitError:
+                if not self._models:
                     raise
-                idle = [other for other in self._models if other not in busy]
-                if not idle:
+                if not self.make_room(busy):
                     return None
-                self.unload(min(idle, key=self._last_used.__getitem__))
         return self.use(target)
 
-    def use(self, target: Target) -> "Model":
+    def use(self, target: Target) -> Model:
         self._last_used[target] = time.monotonic()
         return self._models[target]
 
-    def unload(self, target: Target) -> None:
-        if not self._pinned:
-            del self._last_used[target]
-            self._models.pop(target).close()
+    def make_room(self, busy: Collection[Target]) -> bool:
+        """Unloads the least recently used model that is not busy, if there is one."""
+        idle = [target for target in self._models if target not in busy]
+        if idle:
+            self._unload(min(idle, key=self._last_used.__getitem__))
+        return bool(idle)
 
     def unload_idle(self, busy: Collection[Target]) -> None:
         for target, seconds in self._seconds_left().items():
             if seconds == 0 and target not in busy:
-                self.unload(target)
+                self._unload(target)
 
     def seconds_until_idle(self) -> float | None:
         return min(self._seconds_left().values(), default=None)
@@ -128,17 +124,26 @@ class ModelPool:
         return {target: max(used - oldest, 0) for target, used in self._last_used.items()}
 
     def _load(self, target: Target, progress: Progress) -> None:
-        settings, is_main = self._settings, target == self.main
-        self._models[target] = mlx_run.load(
-            target.path,
-            settings.dtype,
-            context=settings.context,
-            quantize=settings.quantize if is_main else None,
-            force=settings.force and is_main,
-            progress=progress,
-        )
-        self._models[target].name = target.name
+        settings = self._settings
+        if target == self.main:
+            model = load(
+                target.path,
+                settings.dtype,
+                context=settings.context,
+                quantize=settings.quantize,
+                force=settings.force,
+                progress=progress,
+            )
+        else:
+            model = load(target.path, settings.dtype, progress=progress)
+            model.context_length = min(model.context_length, settings.context or model.context_length)
+        model.name = target.name
+        self._models[target] = model
         self.use(target)
+
+    def _unload(self, target: Target) -> None:
+        del self._last_used[target]
+        self._models.pop(target).close()
 
 
 def _default_target() -> Target:

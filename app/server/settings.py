@@ -13,6 +13,7 @@ class ServerSettings:
     api_key: str | None = None
     dtype: str | None = None
     context: int | None = None
+    """For a model other than `model`, an upper limit."""
     quantize: int | None = None
     """For `model` alone, as is `force`: neither may befall a model that a request names."""
     force: bool = False

@@ -6,17 +6,15 @@ import queue
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+from mlx_run.app.model import Model
 from mlx_run.app.server.errors import BusyError, InternalError, UnavailableError
 from mlx_run.app.server.job import Job, Work
 from mlx_run.app.server.pool import ModelPool, Target
 from mlx_run.app.server.settings import ServerSettings
-from mlx_run.quant.errors import Error
+from mlx_run.quant.errors import Error, MemoryLimitError
 from mlx_run.quant.progress import Progress, silent
-
-if TYPE_CHECKING:
-    from mlx_run.app.model import Model
 
 DELIVERY_SECONDS = 0.04
 """The event loop and the client take a core and the GIL from decoding each time they wake, so they wake this rarely."""
@@ -66,7 +64,7 @@ class Worker:
             if job:
                 job.cancel()
 
-    async def call(self, name: str | None, function: Callable[["Model"], Result]) -> Result:
+    async def call(self, name: str | None, function: Callable[[Model], Result]) -> Result:
         """Runs a short function of a model on the worker thread."""
         results: list[Result] = []
         async with self.generate(name, lambda model: results.append(function(model))):
@@ -128,7 +126,8 @@ class Worker:
 
     def _advance(self) -> None:
         for target in self._busy():
-            self._step(target)
+            with _failing([job for job in self._running if job.target == target]):
+                self.pool.use(target).step()
         now = time.monotonic()
         deliver = now >= self._next_delivery
         if deliver:
@@ -136,16 +135,17 @@ class Worker:
         for job in self._running:
             if not job.finished:
                 with _failing([job]):
-                    job.collect(deliver=deliver or job.reply.stats.reply_tokens == 1)
+                    self._collect(job, deliver=deliver or job.reply.stats.reply_tokens == 1)
         self._running = [job for job in self._running if not job.finished]
 
-    def _step(self, target: Target) -> None:
-        with _failing([job for job in self._running if job.target == target]):
-            try:
-                self.pool.use(target).step()
-            except Exception:
-                self.pool.unload(target)  # its state is in doubt: the next request loads it afresh
+    def _collect(self, job: Job, *, deliver: bool) -> None:
+        try:
+            job.collect(deliver=deliver)
+        except MemoryLimitError:
+            # Its cache lacks room that an idle model may hold. Only a reply that has said nothing can start again.
+            if not self.pool.make_room(self._busy()) or job.reply.tokens:
                 raise
+            job.start(self.pool.use(job.target))
 
 
 @contextmanager
@@ -155,9 +155,10 @@ def _failing(jobs: Sequence[Job]) -> Iterator[None]:
         yield
     except (KeyboardInterrupt, SystemExit):
         raise
-    except BaseException as error:  # a panic in a Rust library is no Exception
-        if not isinstance(error, Error):
-            log.exception("A request failed")
+    except Error as error:
+        for job in jobs:  # each gets a new error, since a traceback would keep the model's arrays alive
+            job.finish(type(error)(job.target.without_paths(str(error))))
+    except BaseException:  # a panic in a Rust library is no Exception
+        log.exception("A request failed")
         for job in jobs:
-            # A traceback would keep the model's arrays alive, and free them on another thread.
-            job.finish(error.with_traceback(None) if isinstance(error, Error) else InternalError())
+            job.finish(InternalError())

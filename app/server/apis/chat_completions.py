@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from mlx_run.app.reply import Piece
 from mlx_run.app.server.answer import Answer, Json, new_id
 from mlx_run.app.server.apis.openai import Alternatives, OpenAIAnswer, OpenAIRequest
-from mlx_run.app.server.bodies import Body, Echoed, Text, parse_json, text_of, to_json
+from mlx_run.app.server.bodies import Body, Echoed, Text, text_of, to_json
 from mlx_run.app.server.errors import ParameterError
 from mlx_run.app.server.generation import Chat, Generation
 from mlx_run.app.server.logprobs import token_logprobs
@@ -16,13 +16,9 @@ from mlx_run.app.server.tools import Tool, ToolUse
 from mlx_run.app.server.worker import Worker
 
 
-def _arguments(value: Any) -> Any:
-    return parse_json(value or "{}") if isinstance(value, str) else value
-
-
 class CalledFunction(Echoed):
     name: str
-    arguments: Annotated[Json, BeforeValidator(_arguments)] = {}
+    arguments: Any = None
 
 
 class Call(Echoed):
@@ -41,7 +37,7 @@ class Message(Echoed):
 
     def for_template(self) -> Json:
         rest = {key: value for key, value in self.model_dump(exclude={"role", "content"}).items() if value}
-        return {"role": "system" if self.role == "developer" else self.role, "content": text_of(self.content), **rest}
+        return {"role": self.role, "content": text_of(self.content), **rest}
 
 
 class Function(Body):
