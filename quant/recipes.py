@@ -27,6 +27,11 @@ class Repacking:
         """How many weights of a row make one block of this recipe."""
         return max(self.kind.block, self.form.group or math.gcd(columns, 64))
 
+    @property
+    def is_plain_numpy(self) -> bool:
+        """Otherwise it calls the gguf package, and `quant.cpu.tracing` cannot compile it."""
+        return self.kind.name in DECODERS or self.kind.block == 1 or self.kind.scale_kind is not None
+
     def __call__(self, blocks: Array) -> Sequence[Array]:
         kind, form = self.kind, self.form
         if form == DENSE:

@@ -10,17 +10,19 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_run.quant.cpu import matmul
+from mlx_run.quant.cpu import matmul, tracing
 from mlx_run.quant.cpu.arithmetic import choose_arithmetic
 from mlx_run.quant.cpu.layout import Layout
 from mlx_run.quant.cpu.lookup import look_up
 from mlx_run.quant.cpu.memory import HUGE_PAGE, Arena, output
 from mlx_run.quant.cpu.target import Target, host
 from mlx_run.quant.packed import Fused, Packed
-from mlx_run.quant.products import Products
+from mlx_run.quant.products import Products, Recipe
+from mlx_run.quant.recipes import Repacking
 
 Array = mx.array | NDArray[Any]
 
+COMPILE_RECIPES_FROM = 1 << 16  # bytes; NumPy repacks a tiny model sooner than LLVM compiles
 WEIGHT_ARENA = 64 * HUGE_PAGE
 # A block's records should stay in the second-level cache while the matrix streams past.
 BLOCK_BYTES = 400_000
@@ -85,6 +87,13 @@ class CpuProducts(Products):
         if self._arena is None or self._arena.room < nbytes:
             self._arena = Arena(max(nbytes, WEIGHT_ARENA))
         return self._arena.take(shape, dtype)
+
+    def repack(self, recipe: Recipe, blocks: NDArray[Any], outputs: Sequence[NDArray[Any]]) -> None:
+        if isinstance(recipe, Repacking) and recipe.is_plain_numpy and blocks.nbytes >= COMPILE_RECIPES_FROM:
+            kernel = tracing.repack(self.target, recipe=recipe, size=blocks.shape[1])
+            kernel(1, blocks, len(blocks), *[*outputs, None, None][:3])
+        else:
+            super().repack(recipe, blocks, outputs)
 
     def lookup(self, table: Packed, ids: mx.array) -> mx.array:
         (count, columns), rows = table.shape, np.asarray(ids).astype(np.int64)
