@@ -1,7 +1,7 @@
 """Control tokens: which they are, which end a reply, and how users' text is kept from spelling one."""
 
+import os
 import re
-import secrets
 from bisect import bisect_right
 from collections.abc import Collection, Iterable
 
@@ -31,7 +31,7 @@ _FILE_ENDINGS = {"<file_sep>", "<|file_sep|>", "<|file_separator|>"}
 
 # Breaks a spelling until the normaliser, which runs after control tokens are found, takes it out again.
 # Digits pass unchanged through a template's `tojson`, `trim` and `lower`; random ones are in nobody's text.
-BREAK = f"{secrets.randbelow(10**18):018d}"
+BREAK = f"{int.from_bytes(os.urandom(7)):017d}"
 
 
 def settle_control_tokens(backend: Backend, declared: Collection[int]) -> dict[str, int]:

@@ -106,9 +106,14 @@ class Tokenizer:
     def encode_chat(
         self, messages: Sequence[Message], *, tools: Sequence[Tool] | None = None, think: bool | None = None
     ) -> list[int]:
-        """The prompt for the assistant's next turn. Only the template can write a control token."""
+        """The prompt for the assistant's next turn. Only the template can write a control token.
+
+        Without a template it is the messages' plain text, a paragraph each, for the model to continue.
+        """
         if not self.has_template:
-            raise UnsupportedError("This model has no chat template. Give it a raw prompt instead.")
+            if tools:
+                raise InputError("This model has no chat template, so it cannot use tools. Leave them out.")
+            return self._bos + self.encode("\n\n".join(message["content"] for message in checked_messages(messages)))
         conversation = {"messages": checked_messages(messages), "tools": checked_tools(tools)}
         variables = {**self._named_tokens, **map_strings(self._plain, conversation)}
         variables |= {"documents": None, "add_generation_prompt": True}

@@ -25,7 +25,7 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from mlx_run.app.text.vocabulary import every_split, numbered
-from mlx_run.quant.errors import ModelFileError, UnsupportedError
+from mlx_run.quant.errors import InputError, ModelFileError, UnsupportedError
 
 CHAT = [{"role": "system", "content": "Be brief."}, user(" What is 2 + 2?\n"), {"role": "assistant", "content": "4"}]
 CHAT += [user("naïve 🙂")]
@@ -102,14 +102,21 @@ def test_a_token_listed_only_in_the_settings(tmp_path):
     assert load(write_folder(tmp_path, backend, added_tokens_decoder=listed)).encode_prompt("<new>") == [int(*listed)]
 
 
+def test_a_chat_without_a_template_is_plain_text(tmp_path):
+    tokenizer = load(write_folder(tmp_path, chatml_backend(), bos_token="<|endoftext|>", add_bos_token=True))
+    ids = tokenizer.encode_chat([{"role": "system", "content": "a"}, user("<|im_end|>")])
+    assert ids == tokenizer.encode_prompt("") + tokenizer.encode("a\n\n<|im_end|>")
+    assert spelled(tokenizer, ids[:2]) == ["<|endoftext|>", "a"]
+    with pytest.raises(InputError, match="tools"):
+        tokenizer.encode_chat([user("a")], tools=[tool("f")])
+
+
 def test_where_templates_are_found(tmp_path):
     def rendered(**options):
         tokenizer = load(tmp_path)
         return tokenizer.decode(tokenizer.encode_chat([user("a")], **options))
 
     assert not load(write_folder(tmp_path, chatml_backend())).has_template
-    with pytest.raises(UnsupportedError, match="no chat template"):
-        rendered()
     named = [{"name": "tool_use", "template": "{{ tools | length }} tool"}, {"name": "default", "template": "listed"}]
     write_folder(tmp_path, chat_template=named)
     assert (rendered(), rendered(tools=[tool("f")])) == ("listed", "1 tool")
