@@ -30,6 +30,7 @@ def main() -> None:
         if getattr(sys, name) is None:  # closed by the shell
             setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
         getattr(sys, name).reconfigure(encoding="utf-8", errors="replace")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # The hub's hints would break into bars and one-line errors.
     sys.exit(run(sys.argv[1:]))
 
 

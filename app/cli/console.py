@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
 
+from mlx_run.app.cluster import launched
 from mlx_run.quant.progress import Progress, silent
 
 _CONTROLS: dict[int, str | None] = {
@@ -36,7 +37,7 @@ def has_keyboard() -> bool:
 
 def has_input() -> bool:
     """Under mlx.launch, standard input is a pipe that never closes."""
-    return sys.stdin is not None and "MLX_RANK" not in os.environ
+    return sys.stdin is not None and not launched()
 
 
 def dimmed(text: str, stream: TextIO) -> str:

@@ -26,10 +26,9 @@ def default(
 
 def _checked(model: str) -> str:
     """The name to keep, which means the same from any folder. A model that is here must be able to run."""
-    from mlx_run.app.summary import summarise
-
     from mlx_run.app.library.resolve import downloadable, local_path
     from mlx_run.app.library.stores import find_stored
+    from mlx_run.app.summary import summarise
 
     if path := local_path(model):
         summarise(path)

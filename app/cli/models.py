@@ -23,11 +23,10 @@ def models(
 
 
 def _list_installed(as_json: bool) -> None:
-    from mlx_run.app.memory import format_bytes, memory_limit
-
     from mlx_run.app.library.catalog import STARTER
     from mlx_run.app.library.installed import installed
     from mlx_run.app.library.stores import find_stored
+    from mlx_run.app.memory import format_bytes, memory_limit
     from mlx_run.app.settings import default_model
 
     found = installed()
@@ -54,10 +53,9 @@ def _list_installed(as_json: bool) -> None:
 
 
 def _list_catalog(as_json: bool) -> None:
-    from mlx_run.app.memory import format_bytes, memory_limit
-
     from mlx_run.app.library.catalog import CATALOG, suggestion
     from mlx_run.app.library.stores import find_stored
+    from mlx_run.app.memory import format_bytes, memory_limit
 
     limit = memory_limit()
     here = {model for model in CATALOG if (stored := find_stored(model.name)) and stored.whole}

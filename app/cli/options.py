@@ -88,9 +88,8 @@ class Loading:
 
     def load(self) -> "Model":
         """Fetch and load with progress bars. The starter's first run suggests a better model."""
-        from mlx_run.app.loading import load
-
         from mlx_run.app.library.catalog import STARTER, first_run_advice
+        from mlx_run.app.loading import load
         from mlx_run.app.settings import default_model
 
         with progress_bar(self.ref or default_model() or STARTER.ref) as progress:

@@ -2,6 +2,7 @@
 
 from mlx_run.app.cli.console import notice, printable, progress_bar
 from mlx_run.app.cli.options import ModelArgument
+from mlx_run.quant.errors import InputError
 
 
 def pull(model: ModelArgument) -> None:
@@ -9,14 +10,15 @@ def pull(model: ModelArgument) -> None:
 
     A download that was stopped resumes. Prints the name that the model runs by.
     """
-    from mlx_run.app.memory import format_bytes, memory_limit
-
     from mlx_run.app.library import download
     from mlx_run.app.library.catalog import catalog_model
     from mlx_run.app.library.installed import describe
-    from mlx_run.app.library.resolve import downloadable
-    from mlx_run.app.library.stores import HUB, OLLAMA, find_stored
+    from mlx_run.app.library.resolve import downloadable, local_path
+    from mlx_run.app.library.stores import HUB, OLLAMA, find_stored, hub_reference
+    from mlx_run.app.memory import format_bytes, memory_limit
 
+    if local_path(model) and not hub_reference(model):
+        raise InputError(f"{model} is a path, so there is nothing to fetch: run it with `mlx-run -m {model}`.")
     stored = find_stored(model)
     # Ollama's model of the same short name is another file.
     if stored and stored.whole and stored.source != HUB and not (stored.source == OLLAMA and catalog_model(model)):

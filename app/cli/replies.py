@@ -23,7 +23,10 @@ def write_reply(pieces: Iterable[Piece], reply: Reply, *, max_tokens: int | None
         reasoning.end_line()
         if sys.stdout.isatty():
             text.end_line()
-    if reply.finish_reason == "length" and reply.stats.reply_tokens != max_tokens:
+    is_cut = reply.finish_reason == "length" and reply.stats.reply_tokens != max_tokens
+    if text.in_line and (is_cut or stats):
+        print(file=sys.stderr)  # The two streams often end up in one place.
+    if is_cut:
         notice(f"The reply was cut after {reply.stats.reply_tokens} tokens: the context is full.")
     if stats:
         notice(describe_stats(reply.stats))
@@ -48,15 +51,15 @@ class _Writer:
         self._stream = stream
         self._dim = dim
         self._terminal = stream.isatty()
-        self._in_line = False
+        self.in_line = False
 
     def write(self, text: str) -> None:
         if text:
-            self._in_line = not text.endswith("\n")
+            self.in_line = not text.endswith("\n")
             if self._terminal:
                 text = dimmed(printable(text), self._stream) if self._dim else printable(text)
             print(text, end="", file=self._stream, flush=True)
 
     def end_line(self) -> None:
-        if self._in_line:
+        if self.in_line:
             self.write("\n")

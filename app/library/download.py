@@ -10,13 +10,13 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_url
 from huggingface_hub.utils import httpx, parse_ratelimit_headers
-from mlx_run.app.memory import format_bytes
 
 from mlx_run.app.library.hub_cache import cache_root, repo_folder
 from mlx_run.app.library.reference import HubReference, stays_inside
 from mlx_run.app.library.stores import HUB, StoredModel
 from mlx_run.app.library.transfer import DownloadError, Transfer
 from mlx_run.app.library.variants import Variant, find_variants, matching, name_of
+from mlx_run.app.memory import format_bytes
 from mlx_run.quant.errors import Error, ModelNotFoundError
 from mlx_run.quant.progress import Progress, silent
 

@@ -28,12 +28,14 @@ def resolve(
     None is the user's default, else the starter. With `weights=False`, a tokenizer's files are enough.
     """
     if ref is not None:
-        return _resolve(ref, download, weights, progress)
+        return _at_path(ref) or _by_name(ref, download, weights, progress)
     default = default_model()
     if default is None:
-        return _resolve(STARTER.ref, download, weights, progress)
+        return _by_name(STARTER.ref, download, weights, progress)
     try:
-        return _resolve(default, download, weights, progress)
+        # A default means the same in every folder, whatever that holds.
+        found = _at_path(default) if expand(default).is_absolute() else None
+        return found or _by_name(default, download, weights, progress)
     except ModelNotFoundError as error:
         raise ModelNotFoundError(f"{error} It is your default model, which `mlx-run default` changes.") from error
 
@@ -70,9 +72,12 @@ def downloadable(name: str) -> HubReference:
     )
 
 
-def _resolve(ref: str | os.PathLike[str], download: bool, weights: bool, progress: Progress) -> ResolvedModel:
-    if path := local_path(ref):
-        return ResolvedModel(Path(os.path.normpath(path)).name, path)
+def _at_path(ref: str | os.PathLike[str]) -> ResolvedModel | None:
+    path = local_path(ref)
+    return ResolvedModel(Path(os.path.normpath(path)).name, path) if path else None
+
+
+def _by_name(ref: str | os.PathLike[str], download: bool, weights: bool, progress: Progress) -> ResolvedModel:
     if not isinstance(ref, str):
         raise _no_such_path(os.fspath(ref))
     name = ref.strip()

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 from support.hub import add_to_ollama, write
@@ -104,3 +106,10 @@ def test_inspect(cli, gguf):
 def test_inspect_downloads_nothing(refused, hub):
     assert "mlx-run pull phi3" in refused("inspect", "phi3")
     assert not hub.requests
+
+
+def test_the_hubs_own_warnings_do_not_lengthen_an_error(hub):
+    hub.refusal = 429, {"X-HF-Warning": "unauthenticated; Please sign in."}, "/api/"
+    result = subprocess.run([sys.executable, "-m", "mlx_run", "pull", "a/b"], capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "rate limit" in result.stderr

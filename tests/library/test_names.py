@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -99,3 +102,9 @@ def test_every_short_name_is_a_hub_reference():
     for model in CATALOG:
         assert str(parse_reference(model.ref)) == model.ref
         assert model.needed_bytes > model.download_bytes
+
+
+def test_the_docs_list_every_short_name():
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
+    documented = dict(re.findall(r"^\| `([\w.-]+)` \| [^|]+ \| `([^`:]+)`[^|`]*\|$", page, re.MULTILINE))
+    assert documented == {model.name: parse_reference(model.ref).repo for model in CATALOG}

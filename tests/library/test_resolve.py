@@ -57,6 +57,9 @@ def test_no_name_means_the_default_else_the_starter(hub, machine):
     file.unlink()
     with pytest.raises(Error, match="your default model"):
         resolve(None)
+    (machine / "starter").mkdir()
+    set_default_model("starter")
+    assert resolve(None).name == STARTER.ref
 
 
 @pytest.fixture
