@@ -2,7 +2,7 @@
 
 from os import PathLike
 
-from mlx_run.app import memory
+from mlx_run.app import cluster, memory
 from mlx_run.app.engine.scheduler import Engine
 from mlx_run.app.library.resolve import resolve
 from mlx_run.app.model import Model
@@ -33,6 +33,8 @@ def load(
     `context` lowers the most tokens that a sequence may have, `quantize` is a number of bits to quantise to while
     loading, and `force` skips the checks of memory.
     """
+    # First, so that the other ranks learn of it if this one fails.
+    link = cluster.connect()
     ops, found = choose_ops(dtype), resolve(ref, progress=progress)
     checkpoint = open_checkpoint(found.path)
     blueprint = plan(checkpoint, ops, quantize)
@@ -41,12 +43,19 @@ def load(
     def needed(each: Blueprint | ForeignBlueprint) -> int:
         return each.weight_bytes + each.cache_bytes(min(context, memory.SHORT_CHAT_TOKENS))
 
-    if not force:
+    if not (force or link):
         memory.check_model_fits(found.name, needed(blueprint), lambda bits: needed(plan(checkpoint, ops, bits)))
     tokenizer, defaults = tokenizer_for(checkpoint), model_defaults(checkpoint)
-    network = blueprint.build(progress)
-    memory.wire()
-    engine = Engine(network, blueprint.cache_bytes(1), force)
+    if link:
+        from mlx_run.app.cluster.joining import join
+
+        leader, share = join(link, blueprint, context, force, progress)
+        sizes = int(blueprint.weight_bytes * share), int(blueprint.cache_bytes(1) * share)
+        engine = Engine(leader, memory.Budget(*sizes, leader.headroom, force))
+    else:
+        budget = memory.Budget(blueprint.weight_bytes, blueprint.cache_bytes(1), memory.headroom, force)
+        engine = Engine(blueprint.build(progress), budget)
+        memory.wire()
     return Model(found.name, found.path, tokenizer, engine, context, defaults, blueprint.weight_bytes)
 
 

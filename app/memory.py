@@ -3,6 +3,7 @@
 import resource
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import mlx.core as mx
 
@@ -13,6 +14,7 @@ SHORT_CHAT_TOKENS = 2048
 
 # Left to macOS when we advise raising the GPU's limit.
 SYSTEM_RESERVE = 4 << 30
+_FORCE = "--force tries anyway."
 
 
 def on_gpu() -> bool:
@@ -43,10 +45,10 @@ def format_bytes(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 999.5e6 else f"{count / 1e6:.0f} MB"
 
 
-def wire(more: int = 0) -> None:
-    """Keep what MLX holds now, and `more`, from being paged out. Wiring beyond that would starve other programs."""
+def wire() -> None:
+    """Keep what MLX holds now from being paged out. Wiring beyond that would starve other programs."""
     if on_gpu():
-        mx.set_wired_limit(min(mx.get_active_memory() + more, memory_limit()))
+        mx.set_wired_limit(min(mx.get_active_memory(), memory_limit()))
 
 
 def check_model_fits(name: str, needed: int, needed_at: Callable[[int], int]) -> None:
@@ -66,16 +68,23 @@ def check_model_fits(name: str, needed: int, needed_at: Callable[[int], int]) ->
     raise MemoryLimitError(f"{name} needs {format_bytes(needed)}, but {_room(room)}: {', or '.join(ways)}. {_FORCE}")
 
 
-def cache_refusal(length: int, more: int, position_bytes: int) -> MemoryLimitError:
-    room = headroom()
-    fitting = max(0, length - (more - room) // max(position_bytes, 1))
-    return MemoryLimitError(
-        f"The cache for {length:,} tokens needs {format_bytes(more)} more, but {_room(room)}: "
-        f"about {fitting:,} tokens would fit, or choose a smaller model. {_FORCE}"
-    )
+@dataclass(frozen=True)
+class Budget:
+    """A loaded model's use of memory, and how much more there is for its caches."""
 
+    weight_bytes: int
+    position_bytes: int
+    headroom: Callable[[], int]
+    force: bool
 
-_FORCE = "--force tries anyway."
+    def check_cache_fits(self, length: int, more: int) -> None:
+        if self.force or more <= (room := self.headroom()):
+            return
+        fitting = max(0, length - (more - room) // max(self.position_bytes, 1))
+        raise MemoryLimitError(
+            f"The cache for {length:,} tokens needs {format_bytes(more)} more, but {_room(room)}: "
+            f"about {fitting:,} tokens would fit, or choose a smaller model. {_FORCE}"
+        )
 
 
 def _room(room: int) -> str:

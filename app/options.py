@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from mlx_run.quant.errors import InputError
 from mlx_run.quant.progress import Progress, silent
@@ -57,7 +57,7 @@ def _whole(least: float = -math.inf, most: float = math.inf) -> Callable[[Any], 
 
 
 def _number(least: float = -1e6, most: float = 1e6) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, Real) and not isinstance(value, bool) and value <= most and least <= value
+    return lambda value: isinstance(value, Real) and not isinstance(value, bool) and least <= cast(float, value) <= most
 
 
 def _is_stop_list(value: Any) -> bool:

@@ -118,7 +118,7 @@ def dense_swiglu(binder: Binder, config: SwigluConfig, bias: bool = False) -> Ml
 def expert_parts(
     binder: Binder, count: int, hidden: int, width: int, single: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
 ) -> list[Matrix]:
-    """Stacks of gate, up and down, whether they are stored stacked, one expert at a time, or with gate and up joined."""
+    """Stacks of gate, up and down, whether stored stacked, one expert at a time, or with gate and up joined."""
     joined_name, joined = Name("input_linear|experts.gate_up_proj", "ffn_gate_up_exps"), None
     if binder.stored(joined_name):
         joined = binder.find(joined_name, (count, 2 * width, hidden))
@@ -143,13 +143,14 @@ def experts(
 ) -> Experts:
     planner, (count, _, hidden) = binder.planner, stacks[0].shape
     Config.require(routing.count <= count, "a token uses more experts than there are")
-    router_weight = planner.exact(binder.bind(Name(router, "ffn_gate_inp"), (count, hidden)))
+    router_matrix = binder.bind(Name(router, "ffn_gate_inp"), (count, hidden))
+    binder.ledger.routers.add(router_matrix)
     pairs = list(zip(stacks, (part.weight for part in shared), strict=False))
     if pairs and all(many.shape[1:] == one.shape and planner.form(many) == planner.form(one) for many, one in pairs):
         # As one more expert that every token picks, the shared one needs no launches of its own.
         stacks, routing, shared = [stack(pair) for pair in pairs], replace(routing, shared=count), ()
     gate_up, down = planner.fused(stacks[:2]), planner.fused(stacks[2:])
-    return Experts(router_weight, routing, gate_up, down, swiglu(binder, shared) if shared else None)
+    return Experts(planner.exact(router_matrix), routing, gate_up, down, swiglu(binder, shared) if shared else None)
 
 
 def layer(

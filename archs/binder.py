@@ -32,6 +32,8 @@ class Ledger:
 
     bound: dict[str, Matrix] = field(default_factory=dict)
     """Every parameter, under the name and in the layout that an MLX folder gives it."""
+    routers: set[Matrix] = field(default_factory=set)
+    """Those of `bound` that must not be quantised."""
     used: set[str] = field(default_factory=set)
     missing: dict[str, tuple[int, ...]] = field(default_factory=dict)
     misshapen: list[str] = field(default_factory=list)

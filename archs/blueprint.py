@@ -18,6 +18,9 @@ from mlx_run.quant.forms import AFFINE_BITS
 from mlx_run.quant.progress import Progress, silent
 from mlx_run.quant.repack import Planner, Repacker
 
+# The version of the folders that `mlx-run convert` writes, and where config.json holds it.
+FORMAT, FORMAT_KEY = 1, "mlx_run_format"
+
 
 @dataclass(eq=False)
 class Blueprint:
@@ -76,6 +79,10 @@ def plan(checkpoint: Checkpoint, ops: Ops, quantize: int | None = None) -> Bluep
     if quantize is not None and quantize not in AFFINE_BITS:
         raise InputError(f"Cannot quantise to {quantize} bits; choose from {', '.join(map(str, AFFINE_BITS))}.")
     _refuse_non_models(checkpoint)
+    if checkpoint.metadata.get(FORMAT_KEY, FORMAT) != FORMAT:
+        raise UnsupportedError(
+            f"{checkpoint.path.name} was converted by a newer mlx-run; upgrade, or convert it again."
+        )
     if (family := find_family(checkpoint)) is None:
         return ForeignBlueprint(checkpoint, ops, quantize)
     if not checkpoint.is_gguf and (method := _foreign_quantisation(checkpoint)):

@@ -83,6 +83,7 @@ class Config:
         return values | {
             "vocab_size": tensor_shape(checkpoint, "token_embd.weight")[0],
             "tie_word_embeddings": "output.weight" not in checkpoint.tensors,
+            "attention_bias": "blk.0.attn_q.bias" in checkpoint.tensors,
         }
 
 
@@ -195,7 +196,7 @@ def _checked(value: Any, annotation: Any, rules: Any, name: str) -> Any:
         value = kind(value)
     least, most = rules.get("range", (0, MAX_WIDTH))
     shown = repr(value).partition("\n")[0][:40]
-    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+    if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
         raise ModelFileError(f"The model's setting {name} is {shown}, not a valid {kind.__name__}; download it again.")
     if kind is int and not least <= value <= most:
         raise ModelFileError(f"The model's setting {name} is {shown}, outside the limits of {least} to {most:,}.")

@@ -55,10 +55,7 @@ class Decoder:
         caches = [cast(AttentionCache, segment.cache).layers for segment in segments]
         branch = None
         for index, layer in enumerate(self.layers):
-            if branch is None:
-                x = ops.norm(stream, layer.attention_norm)
-            else:
-                stream, x = ops.add_norm(stream, branch, layer.attention_norm)
+            stream, x = self._add_norm(stream, branch, layer.attention_norm)
             spans = [Span(held[index], each.start, each.count) for held, each in zip(caches, segments, strict=True)]
             attended = layer.attention(ops, x, spans, rotations)
             if rows is not None and layer is self.layers[-1]:  # from here on, no token affects another
@@ -74,12 +71,15 @@ class Decoder:
         assert branch is not None
         return stream, branch
 
-    def unembed(self, stream: mx.array, branch: Branch) -> mx.array:
-        _, x = self.ops.add_norm(stream, branch, self.norm)
+    def unembed(self, stream: mx.array, branch: Branch | None = None) -> mx.array:
+        _, x = self._add_norm(stream, branch, self.norm)
         return self.ops.linear(x, self.head.weights, self.head.bias).astype(mx.float32)
 
+    def _add_norm(self, stream: mx.array, branch: Branch | None, norm: Norm) -> tuple[mx.array, mx.array]:
+        return (stream, self.ops.norm(stream, norm)) if branch is None else self.ops.add_norm(stream, branch, norm)
+
     def _rotations(self, segments: Sequence[Segment]) -> Rotations:
-        waves = None
+        waves: tuple[NDArray[np.float64], ...] = ()
         if isinstance(self.positions, Rope):
             regimes = np.repeat([segment.cache.regime for segment in segments], [each.count for each in segments])
             waves = self.positions.waves(_positions(segments), regimes)

@@ -41,7 +41,7 @@ class LatentAttention:
         entries = ops.rotate(entries, entry_rotation, 1, self.latent_norm)
         if len(spans) == 1 and ops.expands_latent_from and tokens >= ops.expands_latent_from:
             return self._expanded(ops, queries, ops.store(entries, spans[0]), spans[0])
-        # Absorbed: the queries go into the latent's space and the result comes out of it, so the cache is read as it is.
+        # Absorbed: the queries go into the latent's space and the result comes out of it, so the cache is used as is.
         absorbed = mx.concatenate([ops.per_head(queries[..., :plain], self.key_up), queries[..., plain:]], axis=-1)
         attended = ops.attend(absorbed, spans, spec, entries).reshape(tokens, spec.heads, latent)
         return ops.per_head(attended, self.value_up).reshape(tokens, -1)
@@ -49,7 +49,7 @@ class LatentAttention:
     def _expanded(self, ops: Ops, queries: mx.array, held: mx.array, span: Span) -> mx.array:
         """Ordinary attention on keys and values made for this pass: half the work for each pair of query and key."""
         size, positions = queries.shape[-1], held.shape[1]
-        latents, rotary_keys = held[..., : self.spec.latent], held[..., self.spec.latent :]
+        latents, rotary_keys = mx.contiguous(held[..., : self.spec.latent]), held[..., self.spec.latent :]
         group, outputs = max(1, EXPANSION_LIMIT // (positions * size)), []
         for first in range(0, self.spec.heads, group):
             heads = slice(first, first + group)

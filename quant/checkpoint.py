@@ -9,7 +9,7 @@ from typing import Any
 from mlx_run.quant.errors import ModelFileError, ModelNotFoundError
 from mlx_run.quant.gguf_file import read_gguf
 from mlx_run.quant.impostors import refuse_impostor
-from mlx_run.quant.safetensors_file import read_safetensors
+from mlx_run.quant.safetensors_file import join_quantised, read_safetensors
 from mlx_run.quant.tensors import Tensor
 
 MAX_JSON_BYTES = 16 << 20
@@ -88,7 +88,10 @@ def _open_safetensors(folder: Path) -> Checkpoint:
     tensors: dict[str, Tensor] = {}
     for file in files:
         tensors |= read_safetensors(file)
-    return Checkpoint(folder, False, read_json(folder / "config.json"), tensors)
+    config = read_json(folder / "config.json")
+    if isinstance(quantisation := config.get("quantization"), dict):
+        tensors = join_quantised(tensors, quantisation)
+    return Checkpoint(folder, False, config, tensors)
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -19,7 +19,7 @@ class Groups(NamedTuple):
     biases: Array
 
     def weights(self) -> Array:
-        return self.codes.astype(np.float32) * self.scales[..., None] + self.biases[..., None]  # type: ignore[no-any-return]
+        return self.codes.astype(np.float32) * self.scales[..., None] + self.biases[..., None]
 
 
 def widen(data: Array, kind: Kind) -> Array:

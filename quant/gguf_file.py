@@ -163,7 +163,7 @@ def _read_header(cursor: _Cursor) -> Header:
     for name, shape, type_id, offset in entries:
         if (kind := ggml_kind(type_id)) is None:
             raise UnsupportedError(
-                f"{cursor.path.name} stores {name!r} in unknown type {type_id}; get another quantisation, such as Q4_K_M."
+                f"{cursor.path.name} stores {name!r} in unknown type {type_id}; get another, such as Q4_K_M."
             )
         tensor = StoredTensor(kind, shape, cursor.path, data_start + offset)
         if name in tensors:

@@ -100,4 +100,4 @@ class _Picked(Tensor):
     elements: Rows
 
     def read(self, start: int, stop: int) -> Bytes:
-        return self.source.floats()[np.asarray(self.elements)][None].view(np.uint8)
+        return np.take(self.source.floats(), self.elements)[None].view(np.uint8)

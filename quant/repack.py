@@ -57,18 +57,18 @@ class Planner:
         if form == DENSE:
             stored = {_DTYPES.get(kind, mx.float32) for kind in matrix.kinds}
             dtype = self.products.dense_dtype(stored.pop() if len(stored) == 1 else mx.float32)
-        return self._make(matrix, form, dtype)
+        return self.make(matrix, form, dtype)
 
     def exact(self, matrix: Matrix) -> Packed:
         """Dense and in float32, for a router: rounding there changes which experts run."""
-        return self._make(matrix, DENSE, mx.float32)
+        return self.make(matrix, DENSE, mx.float32)
 
     def vector(self, parts: Sequence[Matrix], dtype: mx.Dtype = mx.float32, rows: int | None = None) -> mx.array:
         """The parts end to end, or folded into `rows`."""
         size = sum(part.shape[0] for part in parts)
         return mx.zeros((rows, size // rows) if rows else size, dtype)
 
-    def _make(self, matrix: Matrix, form: Form, dtype: mx.Dtype) -> Packed:
+    def make(self, matrix: Matrix, form: Form, dtype: mx.Dtype) -> Packed:
         *leading, columns = matrix.shape
         layout = [(columns, dtype)]
         if form != DENSE:
@@ -99,8 +99,8 @@ class Repacker(Planner):
     def _allocate(self, shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
         return self.products.allocate_weight(shape, dtype)
 
-    def _make(self, matrix: Matrix, form: Form, dtype: mx.Dtype) -> Packed:
-        packed, columns = super()._make(matrix, form, dtype), matrix.shape[-1]
+    def make(self, matrix: Matrix, form: Form, dtype: mx.Dtype) -> Packed:
+        packed, columns = super().make(matrix, form, dtype), matrix.shape[-1]
         mx.eval(packed.arrays)
         outputs = [host_bytes(array).reshape(math.prod(matrix.shape[:-1]), -1) for array in packed.arrays]
         chunks = list(_chunks(matrix))

@@ -9,6 +9,8 @@ from functools import partial
 from typing import cast
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
 from mlx_run.app import memory
 from mlx_run.app.engine.drafting import PassCosts
@@ -23,6 +25,8 @@ GPU_PREFILL_CHUNK = 1024
 # While replies are running, a prompt gets this share of a chunk in each pass, so that they do not stall.
 SHARED_CHUNK = 1 / 8
 PREFIX_MEMORY_SHARE = 1 / 10
+QUEUED_WEIGHT_BYTES = 2 << 30
+CHEAP_COPY_BYTES = 16 << 20
 
 
 @dataclass(eq=False)
@@ -35,17 +39,18 @@ class _Turn:
     is_prefill: bool = False
     draft: Sequence[int] = ()
     unrecorded: mx.array | None = None
+    allowed: NDArray[np.bool] | None = None
     picks: Picks | None = None
 
 
 class Engine:
     """Any thread may call it; they take turns."""
 
-    def __init__(self, network: Network, position_bytes: int, force: bool = False) -> None:
+    def __init__(self, network: Network, budget: memory.Budget) -> None:
         self.network, self.pass_costs = network, PassCosts()
         self.chunk = GPU_PREFILL_CHUNK if network.ops.lazy else PREFILL_CHUNK
-        self._position_bytes, self._force = position_bytes, force
-        self._prefixes = PrefixCache(int(memory.headroom() * PREFIX_MEMORY_SHARE))
+        self._budget = budget
+        self._prefixes = PrefixCache(int(budget.headroom() * PREFIX_MEMORY_SHARE))
         self._jobs: list[Job] = []
         self._in_flight: list[_Turn] = []
         self._lock = threading.RLock()
@@ -100,7 +105,7 @@ class Engine:
         """The logits at positions from `first` on, a chunk at a time, with no earlier cache."""
         cache = self.network.new_cache(self.network.regime(len(ids)))
         for start in range(0, len(ids), self.chunk):
-            chunk = ids[start : start + self.chunk]
+            chunk = list(ids[start : start + self.chunk])
             wanted = min(len(chunk), max(0, start + len(chunk) - first))
             with self._lock:
                 cache.reserve(start, len(chunk), len(ids), partial(self._permit, len(ids)))
@@ -117,12 +122,18 @@ class Engine:
             previous = []
         if not previous:
             self._clock = time.perf_counter()
-        turns = self._launch({turn.job: turn.picks.tokens for turn in previous if turn.picks})
-        self._collect(previous)
+        turns = self._build({turn.job: turn.picks.tokens for turn in previous if turn.picks})
         if self.network.ops.lazy:
-            self._in_flight = turns
-        else:
-            self._collect(turns)
+            if self._would_copy_caches(previous):
+                mx.eval(_results(previous))
+            mx.async_eval(_results(turns))  # type: ignore[no-untyped-call]
+            self._in_flight, turns = turns, previous
+        self._collect(turns)
+
+    def _would_copy_caches(self, running: list[_Turn]) -> bool:
+        """Metal writes a cache in place only if no queued work reads it, and a small model's pass fits the queue."""
+        cache_bytes = sum(turn.segment.cache.nbytes for turn in running)
+        return self._budget.weight_bytes < QUEUED_WEIGHT_BYTES and cache_bytes > CHEAP_COPY_BYTES
 
     def _can_run_ahead(self, turn: _Turn) -> bool:
         """Whether the job's next pass can be planned without knowing this one's token."""
@@ -131,7 +142,7 @@ class Engine:
             return False
         return not self._draft(job)
 
-    def _launch(self, unread: dict[Job, mx.array]) -> list[_Turn]:
+    def _build(self, unread: dict[Job, mx.array]) -> list[_Turn]:
         turns = self._plan(unread)
         if not turns:
             return []
@@ -142,11 +153,10 @@ class Engine:
             job.fed = segment.start + segment.count - len(turn.draft)
             if segment.wanted and logits is not None:
                 own = logits if len(turns) == 1 else logits[row : row + segment.wanted]
-                allowed = job.constraint.allowed() if job.constraint else None
-                turn.picks = job.sampler.pick(own, job.fed - job.reply.stats.prompt_tokens, turn.unrecorded, allowed)
+                turn.picks = job.sampler.pick(
+                    own, job.fed - job.reply.stats.prompt_tokens, turn.unrecorded, turn.allowed
+                )
                 row += segment.wanted
-        if self.network.ops.lazy:
-            mx.async_eval(_results(turns))
         return turns
 
     def _plan(self, unread: dict[Job, mx.array]) -> list[_Turn]:
@@ -159,6 +169,8 @@ class Engine:
                 turn = self._turn(job, unread.get(job), budget)
                 length = max(len(job.tokens), job.fed + 1)
                 turn.segment.cache.reserve(job.fed, turn.segment.count, length, partial(self._permit, length))
+                if job.constraint and turn.segment.wanted:
+                    turn.allowed = job.constraint.allowed()
             except Error as error:
                 job.end(None, error)
                 continue
@@ -228,10 +240,9 @@ class Engine:
 
     def _permit(self, length: int, more: int) -> None:
         mx.clear_cache()
-        while more > memory.headroom() and self._prefixes.drop_oldest():
+        while more > self._budget.headroom() and self._prefixes.drop_oldest():
             mx.clear_cache()
-        if more > memory.headroom() and not self._force:
-            raise memory.cache_refusal(length, more, self._position_bytes)
+        self._budget.check_cache_fits(length, more)
 
 
 def _results(turns: list[_Turn]) -> list[mx.array]:

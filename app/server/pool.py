@@ -2,10 +2,10 @@
 
 import os
 import time
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlx_run.app.cluster import launched
 from mlx_run.app.library.installed import find_installed, installed
 from mlx_run.app.library.resolve import resolve
 from mlx_run.app.loading import load
@@ -13,11 +13,6 @@ from mlx_run.app.model import Model
 from mlx_run.app.server.settings import ServerSettings
 from mlx_run.quant.errors import Error, MemoryLimitError, ModelNotFoundError
 from mlx_run.quant.progress import Progress
-
-
-def launched() -> bool:
-    """Whether this process is one rank of a job that `mlx.launch` started."""
-    return "MLX_RANK" in os.environ
 
 
 @dataclass(frozen=True)
@@ -47,6 +42,7 @@ class ModelPool:
         self._models: dict[Target, Model] = {}
         self._last_used: dict[Target, float] = {}
         self._found: dict[str, Target] = {}
+        self._blocked: tuple[Target, set[Target]] | None = None
 
     def loaded(self) -> list[str]:
         return [target.name for target in list(self._models)]
@@ -67,12 +63,13 @@ class ModelPool:
         """Looks a client's name up among the installed models. It is never taken as a path or a download."""
         if not name:
             return _default_target()
-        model = None if self._pinned else find_installed(name)
-        if model is None:
+        model = find_installed(name)
+        target = Target(model.name, model.path.absolute()) if model else None
+        if target is None or (self._pinned and target != self.main):
             raise ModelNotFoundError(
                 f"This server has no model named {name[:200]!r}. GET /v1/models lists those that it has."
             )
-        target = self._found[name.casefold()] = Target(model.name, model.path.absolute())
+        self._found[name.casefold()] = target
         return target
 
     def load_main(self, progress: Progress) -> None:
@@ -82,8 +79,11 @@ class ModelPool:
         self.main = Target(resolved.name, resolved.path.absolute())
         self._load(self.main, progress)
 
-    def acquire(self, target: Target, busy: Collection[Target], progress: Progress) -> Model | None:
+    def acquire(self, target: Target, busy: set[Target], progress: Progress) -> Model | None:
         """The model, loaded in place of others if need be; None while busy models hold the room that it needs."""
+        if self._blocked == (target, busy):  # trying again before every pass would read the headers every time
+            return None
+        self._blocked = None
         while target not in self._models:
             try:
                 self._load(target, progress)
@@ -91,6 +91,7 @@ class ModelPool:
                 if not self._models:
                     raise
                 if not self.make_room(busy):
+                    self._blocked = target, busy
                     return None
         return self.use(target)
 
@@ -98,14 +99,14 @@ class ModelPool:
         self._last_used[target] = time.monotonic()
         return self._models[target]
 
-    def make_room(self, busy: Collection[Target]) -> bool:
+    def make_room(self, busy: set[Target]) -> bool:
         """Unloads the least recently used model that is not busy, if there is one."""
         idle = [target for target in self._models if target not in busy]
         if idle:
             self._unload(min(idle, key=self._last_used.__getitem__))
         return bool(idle)
 
-    def unload_idle(self, busy: Collection[Target]) -> None:
+    def unload_idle(self, busy: set[Target]) -> None:
         for target, seconds in self._seconds_left().items():
             if seconds == 0 and target not in busy:
                 self._unload(target)

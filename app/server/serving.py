@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import uvicorn
 from starlette.types import ASGIApp
 
+from mlx_run.app.cluster import launched
 from mlx_run.app.server.application import create_app
 from mlx_run.app.server.guards import check_exposure
-from mlx_run.app.server.pool import launched
 from mlx_run.app.server.secret import page_address
 from mlx_run.app.server.settings import ServerSettings
 from mlx_run.app.server.worker import Worker

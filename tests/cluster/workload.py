@@ -1,0 +1,21 @@
+"""Run by each rank, and by the test itself: replies that chunk, draft, batch, share prefixes and change regime."""
+
+import json
+import sys
+
+import numpy as np
+
+import mlx_run
+
+
+def replies(path):
+    model = mlx_run.load(path, dtype="float32")
+    prompt = np.random.default_rng(0).integers(6, 264, 600).tolist()
+    options = {"max_tokens": 14, "seed": 1, "ignore_eos": True}
+    tokens = [model.generate(ids, **options).tokens for ids in (prompt, prompt[:58], [*prompt[:30], 7], prompt[:58])]
+    streams = [model.stream(prompt[start : start + 9], **options) for start in (100, 200)]
+    return tokens + [stream.finish().tokens for stream in streams]
+
+
+if __name__ == "__main__":
+    print(json.dumps(replies(sys.argv[1])))
