@@ -1,9 +1,12 @@
 """The real server on a free loopback port, for tests."""
 
+import json
 import threading
 import time
 from concurrent.futures import Future
 from contextlib import contextmanager
+
+import httpx
 
 from mlx_run.app.server.serving import serve
 from mlx_run.app.server.settings import ServerSettings
@@ -36,3 +39,13 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
+
+
+def client_for(server, **options):
+    return httpx.Client(base_url=server.url, timeout=60, trust_env=False, **options)
+
+
+def events(response):
+    """The JSON of each server-sent event."""
+    lines = [line.removeprefix("data: ") for line in response.text.splitlines() if line.startswith("data: ")]
+    return [json.loads(line) for line in lines if line != "[DONE]"]

@@ -29,7 +29,7 @@ class Call(Echoed):
 
 class Message(Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text = []
+    content: Text | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[Call] = []
@@ -37,7 +37,7 @@ class Message(Echoed):
 
     def for_template(self) -> Json:
         rest = {key: value for key, value in self.model_dump(exclude={"role", "content"}).items() if value}
-        return {"role": self.role, "content": text_of(self.content), **rest}
+        return {"role": self.role, "content": None if self.content is None else text_of(self.content), **rest}
 
 
 class Function(Body):
