@@ -72,10 +72,11 @@ class History:
             else:
                 messages = kept + messages
                 title = conversation.title or title_for(messages[0].content if messages else "")
-                (conversation_id,) = database.execute(
-                    "INSERT INTO conversations VALUES (NULL, ?, ?, ?, ?, ?, ?) RETURNING id",
+                database.execute(
+                    "INSERT INTO conversations VALUES (NULL, ?, ?, ?, ?, ?, ?)",
                     (title, conversation.model, conversation.system, json.dumps(conversation.options), now, now),
-                ).fetchone()
+                )
+                (conversation_id,) = database.execute("SELECT last_insert_rowid()").fetchone()
             database.executemany(
                 """INSERT INTO messages
                 VALUES (NULL, :conversation, :role, :content, :reasoning, :model, :finish_reason, :stats, :created)""",

@@ -38,17 +38,14 @@ class Keyboard:
         try:
             return self._session.prompt(default=draft)
         finally:
+            _silence()  # again, since a shell resets the terminal at Ctrl-Z
             self._mark_pastes(True)
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """Keep what is typed or pasted during a reply for the next prompt, unaltered and unechoed."""
         before = termios.tcgetattr(sys.stdin)
-        quiet = list(before)
-        quiet[_INPUT_FLAGS] &= ~termios.ICRNL
-        quiet[_LOCAL_FLAGS] &= ~(termios.ECHO | termios.ICANON)
-        quiet[_LOCAL_FLAGS] |= termios.NOFLSH  # or Ctrl-C would discard a frame that is half written
-        termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
+        _silence()
         try:
             yield
         finally:
@@ -69,6 +66,14 @@ def on_interrupt(action: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def _silence() -> None:
+    quiet = termios.tcgetattr(sys.stdin)
+    quiet[_INPUT_FLAGS] &= ~termios.ICRNL
+    quiet[_LOCAL_FLAGS] &= ~(termios.ECHO | termios.ICANON)
+    quiet[_LOCAL_FLAGS] |= termios.NOFLSH  # or Ctrl-C would discard a frame that is half written
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
 
 
 def _key_bindings() -> KeyBindings:

@@ -13,7 +13,7 @@ import pytest
 
 from mlx_run.app.history.store import History
 
-PATIENCE = 120
+PATIENCE = 90
 COLUMNS, ROWS = 100, 200
 ENDLESS = "Count from 1 to 1000, like this: 1, 2, 3, 4, 5,"
 # A controlling terminal is what turns Ctrl-C into a signal.
@@ -28,7 +28,9 @@ class Terminal:
         self.device, inner = os.openpty()
         termios.tcsetwinsize(inner, (ROWS, COLUMNS))
         command = [sys.executable, "-c", START, *map(str, arguments)]
-        self.process = subprocess.Popen(command, stdin=inner, env=os.environ | {"TERM": "xterm"})
+        self.process = subprocess.Popen(
+            command, stdin=inner, stdout=inner, stderr=inner, env=os.environ | {"TERM": "xterm"}
+        )
         self.inner = inner
 
     @property
