@@ -47,7 +47,7 @@ STATUSES = {
     MemoryLimitError: 507,
 }
 TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
-OPENAI_CODES = {ContextOverflowError: "context_length_exceeded", ModelNotFoundError: "model_not_found"}
+OPENAI_CODES: dict[type, str] = {ContextOverflowError: "context_length_exceeded", ModelNotFoundError: "model_not_found"}
 
 
 def status_of(error: Exception) -> int:

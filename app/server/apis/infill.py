@@ -1,6 +1,7 @@
 """llama.cpp's /infill."""
 
 from collections.abc import Iterable
+from typing import ClassVar
 
 from mlx_run.app.reply import Piece
 from mlx_run.app.server.answer import Answer, Json
@@ -18,7 +19,7 @@ class Snippet(Body):
 
 
 class InfillRequest(OpenAISampling):
-    harmless = {
+    harmless: ClassVar[dict[str, tuple[object, ...]]] = {
         "n_indent": (0,),
         "n_keep": (0,),
         "t_max_predict_ms": (0, -1),
