@@ -1,0 +1,1 @@
+"""The chat page: its files, the routes behind it and its Markdown."""

@@ -1,0 +1,36 @@
+// Errors, in words and with a way on.
+
+import { $, element, icon, pushButton } from "./dom.js";
+
+/** `ways` maps a button's label to its action. Text between backticks is a command. */
+export function problem(message, ways) {
+  const words = message.split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));
+  const buttons = Object.entries(ways).map(([label, action]) => pushButton(label, action));
+  const body = element("div", {}, element("p", {}, ...words), element("div.buttons", {}, ...buttons));
+  return element("div.problem", {}, icon("warning"), body);
+}
+
+export function clearAlert() {
+  $("alert").replaceChildren();
+}
+
+function dismiss() {
+  clearAlert();
+  $("draft").focus();
+}
+
+export function showAlert(message, retry) {
+  const ways = retry ? { "Try again": () => (dismiss(), retry()) } : {};
+  $("alert").replaceChildren(problem(message, { ...ways, Dismiss: dismiss }));
+}
+
+/** Wraps an action so that its failure is shown, with an offer to repeat it if the server was not there. */
+export function reporting(action) {
+  return async function attempt(...values) {
+    try {
+      return await action(...values);
+    } catch (error) {
+      if (error.name !== "AbortError") showAlert(error.message, error.status === 0 && (() => attempt(...values)));
+    }
+  };
+}
