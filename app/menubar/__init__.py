@@ -1,0 +1,1 @@
+"""The menu-bar chat: a small native window round the chat page."""
