@@ -12,7 +12,8 @@ from mlx_run.archs.ops import SWIGLU, Ops
 from mlx_run.archs.specs import Activation, AttentionSpec, Branch, Norm, Rotation, Routing, Span
 from mlx_run.quant.cpu.layout import NUMBER_TYPES
 from mlx_run.quant.cpu.memory import output
-from mlx_run.quant.cpu.products import Array, CpuProducts, make_plan, width
+from mlx_run.quant.cpu.plans import Array
+from mlx_run.quant.cpu.products import CpuProducts, width
 from mlx_run.quant.packed import Fused, host_bytes
 
 
@@ -61,10 +62,10 @@ class CpuOps(CpuProducts, Ops):
 
     def experts(self, x: mx.array, gate_up: Fused, down: Fused, chosen: mx.array, weights: mx.array) -> mx.array:
         (tokens, count), ups, downs = chosen.shape, self.operands(gate_up), self.operands(down)
-        plan, size = make_plan(self.target, chosen, ups[0].matrices, ups[0].block), width(downs)
-        hidden = self.product(x, ups, np.empty((tokens * count, width(ups)), np.float32), plan=plan)
+        size = width(downs)
+        hidden = self.product(x, ups, np.empty((tokens * count, width(ups)), np.float32), matrix_of=chosen)
         hidden = self._activate(hidden, SWIGLU, None)
-        outputs = self.product(hidden, downs, np.empty((tokens * count, size), np.float32), plan=plan)
+        outputs = self.product(hidden, downs, np.empty((tokens * count, size), np.float32), matrix_of=chosen)
         out = output(tokens, size)
         rowwise.mix(self.target)(tokens, outputs, weights, count, out, size)
         return out

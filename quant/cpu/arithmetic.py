@@ -1,13 +1,15 @@
 """The three ways to multiply weights by activations: as float32, as pairs of bfloat16, and as fours of int8.
 
-In each, a lane is a row of the matrix. A 32-bit operand made from its weights meets one word of a token's activations,
-which is the same in all lanes. `unit` weights make one partial sum; the activations that they meet are a record.
+Each lane holds a unit of weights, and meets a record of a token's activations: a 32-bit operand made from the weights
+and a word of the record at each step.
 """
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from mlx_run.quant.cpu.assembly import assign, target
+from mlx_run.quant.cpu.control import Variable
 from mlx_run.quant.cpu.layout import Layout, field
 from mlx_run.quant.cpu.numbers import narrow, nearest
 from mlx_run.quant.cpu.target import Target
@@ -19,6 +21,12 @@ _EACH_BYTE = 0x01010101
 # Twice e2m1's values are whole numbers; with this added, none is negative.
 _E2M1_OFFSET = 12
 _E2M1_BYTES = [_E2M1_OFFSET + sign * twice for sign in (1, -1) for twice in (0, 1, 2, 3, 4, 6, 8, 12)]
+
+
+class Unit(NamedTuple):
+    words: list[Value]
+    scaling: list[Value]
+    """The scale and the bias, as far as the form has them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +48,24 @@ class Arithmetic:
     def record_words(self) -> int:
         return self.steps
 
-    def write_record(self, x: Value, record: Pointer) -> None:
-        record[0] = x
+    def encode(self, x: Value) -> list[Value]:
+        """The words of a unit's record."""
+        return [x]
 
-    def operand(self, words: list[Value], step: int, scaling: list[Value]) -> Value:
+    def add_products(self, sums: list[list[Variable]], units: list[Unit], records: list[Pointer]) -> None:
+        """Add each record times each unit to `sums` [record][unit]. A record's words may be scalars or vectors."""
+        lanes = target().lanes
+        partials = [[self.begin(record).stretch(lanes)] * len(units) for record in records]
+        for step in range(self.steps):
+            operands = [self.operand(*unit, step) for unit in units]
+            for record, row in zip(records, partials, strict=True):
+                word = record[step].stretch(lanes)
+                row[:] = [self.accumulate(*pair, word) for pair in zip(row, operands, strict=True)]
+        for record, partial_row, row in zip(records, partials, sums, strict=True):
+            for unit, partial, running in zip(units, partial_row, row, strict=True):
+                running.value = self.finish(running.value, partial, unit.scaling, record)
+
+    def operand(self, words: list[Value], scaling: list[Value], step: int) -> Value:
         return self.layout.weight(words, step, scaling)
 
     def begin(self, record: Pointer) -> Value:
@@ -63,10 +85,10 @@ class PairArithmetic(Arithmetic):
     def steps(self) -> int:
         return self.unit // 2
 
-    def write_record(self, x: Value, record: Pointer) -> None:
-        record[0] = narrow(x, BF16)
+    def encode(self, x: Value) -> list[Value]:
+        return [narrow(x, BF16).view(U32)]
 
-    def operand(self, words: list[Value], step: int, scaling: list[Value]) -> Value:
+    def operand(self, words: list[Value], scaling: list[Value], step: int) -> Value:
         return words[step]
 
     def accumulate(self, partial: Value, operand: Value, word: Value) -> Value:
@@ -77,14 +99,10 @@ class PairArithmetic(Arithmetic):
 
 
 class ByteArithmetic(Arithmetic):
-    """Codes as they are, times activations rounded to int8 with a scale for each group.
+    """Codes as they are, times activations rounded to int8 with a scale for each unit.
 
     A record ends with that scale, and with the activations' sum, which the bias or e2m1's offset multiplies.
     """
-
-    @property
-    def unit(self) -> int:
-        return self.layout.form.group
 
     @property
     def steps(self) -> int:
@@ -103,17 +121,16 @@ class ByteArithmetic(Arithmetic):
         """0 where codes straddle bytes."""
         return 0 if 8 % self.layout.bits else 8 // self.layout.bits
 
-    def write_record(self, x: Value, record: Pointer) -> None:
+    def encode(self, x: Value) -> list[Value]:
         # Compared as integers, infinity and NaN are the largest, and so reach the output through the scale.
         largest = maximum(fold(abs(x).view(I32), maximum).view(F32), 1e-30)
         codes, scale = nearest(x * (127 / largest)), largest * (1 / 127)
         apart = self._codes_in_byte or 1
         order = [(step // apart * 4 + byte) * apart + step % apart for step in range(self.steps) for byte in range(4)]
-        record[0] = codes.to(I8).pick(order)
-        record[self.steps] = scale if self._is_affine else scale * 0.5
-        record[self.steps + 1] = total(codes).to(F32) * scale if self._is_affine else total(codes) * -_E2M1_OFFSET
+        tail = [scale, total(codes).to(F32) * scale] if self._is_affine else [scale * 0.5, total(codes) * -_E2M1_OFFSET]
+        return [codes.to(I8).pick(order).view(U32), *tail]
 
-    def operand(self, words: list[Value], step: int, scaling: list[Value]) -> Value:
+    def operand(self, words: list[Value], scaling: list[Value], step: int) -> Value:
         bits = self.layout.bits
         if not self._codes_in_byte:
             four, two, one = field(words, 4 * bits * step, 4 * bits), 2 ** (2 * bits) - 1, (2**bits - 1) * 0x10001
@@ -127,7 +144,7 @@ class ByteArithmetic(Arithmetic):
         return call(_x86("pshuf.b"), table.type, table, codes.view(U8)).view(U32)
 
     def begin(self, record: Pointer) -> Value:
-        return I32(0) if self._is_affine else record.view(I32)[self.steps + 1]
+        return I32(0) if self._is_affine else record[self.steps + 1].view(I32)
 
     def accumulate(self, partial: Value, operand: Value, word: Value) -> Value:
         unsigned, signed = operand.view(U8), word.view(I8)
@@ -141,7 +158,7 @@ class ByteArithmetic(Arithmetic):
         )
 
     def finish(self, running: Value, partial: Value, scaling: list[Value], record: Pointer) -> Value:
-        tail = record.view(F32) + self.steps
+        tail = [record[self.steps + i].view(F32) for i in range(2)]
         running = fma(partial.to(F32), scaling[0] * tail[0], running)
         return fma(scaling[1], tail[1], running) if self._is_affine else running
 

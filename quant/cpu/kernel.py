@@ -1,8 +1,9 @@
 """The decorator that makes a kernel of a Python function."""
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
+from itertools import count
 from typing import Annotated, Any
 
 from mlx_run.quant.cpu import compiler
@@ -22,33 +23,41 @@ Floats = Annotated[Pointer, ARRAY, F32]
 def kernel(body: Callable[..., None]) -> Callable[..., Launch]:
     """`body` writes the code of one task. It takes the task's number, then arguments annotated with the types above.
 
-    Its keyword-only parameters are settings, fixed when it is compiled; their `repr` must identify them:
+    A named tuple of such types stands for its fields. Keyword-only parameters are settings, fixed when the kernel is
+    compiled; their `repr` must identify them:
 
         @kernel
         def scale(row: Int, x: Floats, size: Int, *, factor: float) -> None: ...
 
         scale(target, factor=2.0)(len(x), x, x.shape[1])
     """
-    _, *parameters = (
-        parameter.annotation.__metadata__
+    _, *annotations = (
+        parameter.annotation
         for parameter in inspect.signature(body).parameters.values()
         if parameter.kind != parameter.KEYWORD_ONLY
     )
 
     def write(settings: dict[str, Any]) -> None:
         with function("task", None, ADDRESS, I64) as (address, task):
-            words = Pointer(I64, address.name)
-            arguments: list[Value | Pointer] = [
-                Pointer(element, words.view(ADDRESS)[i].name)
-                if kind == ARRAY
-                else words.view(F64 if kind == REAL else I64)[i].to(element)
-                for i, (kind, element) in enumerate(parameters)
-            ]
-            body(task, *arguments, **settings)
+            words = (Pointer(I64, address.name) + i for i in count())
+            body(task, *(_read(annotation, words) for annotation in annotations), **settings)
 
     @cache
     def compiled(target: Target, **settings: Hashable) -> Launch:
         (address,) = compiler.load(partial(write, settings), target, body, repr(settings), "task")
-        return builtin(address, [kind for kind, _ in parameters])
+        return builtin(address, [field.__metadata__[0] for each in annotations for field in _fields(each) or [each]])
 
     return compiled
+
+
+def _fields(annotation: Any) -> list[Any]:
+    return list(annotation.__annotations__.values()) if isinstance(annotation, type) else []
+
+
+def _read(annotation: Any, words: Iterator[Pointer]) -> object:
+    if fields := _fields(annotation):
+        return annotation(*(_read(field, words) for field in fields))
+    (kind, element), word = annotation.__metadata__, next(words)
+    if kind == ARRAY:
+        return Pointer(element, word.view(ADDRESS)[0].name)
+    return word.view(F64 if kind == REAL else I64)[0].to(element)

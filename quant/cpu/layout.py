@@ -42,6 +42,10 @@ class Layout:
         return 16 if self.form == DENSE else min(self.form.group, 32)
 
     @property
+    def unit_words(self) -> int:
+        return self.unit * self.bits // 32
+
+    @property
     def scaling_arrays(self) -> int:
         return {"dense": 0, "affine": 2}.get(self.form.mode, 1)
 

@@ -29,7 +29,7 @@ def look_up(
         return
     with loop(columns, step=layout.unit) as column:
         unit, group = codes.view(U32) + (first + column) * layout.bits // 32, (first + column) // layout.form.group
-        words = [unit[i] for i in range(layout.unit * layout.bits // 32)]
+        words = [unit[i] for i in range(layout.unit_words)]
         scaling = [
             layout.scale(array.view(layout.number)[group]) for array in (scales, biases)[: layout.scaling_arrays]
         ]

@@ -2,66 +2,28 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_run.quant.cpu import matmul, tracing
-from mlx_run.quant.cpu.arithmetic import choose_arithmetic
+from mlx_run.quant.cpu import tracing
 from mlx_run.quant.cpu.layout import Layout
 from mlx_run.quant.cpu.lookup import look_up
 from mlx_run.quant.cpu.memory import HUGE_PAGE, Arena, output
+from mlx_run.quant.cpu.operand import Operand
+from mlx_run.quant.cpu.plans import Array
 from mlx_run.quant.cpu.target import Target, host
 from mlx_run.quant.packed import Fused, Packed
 from mlx_run.quant.products import Products, Recipe
 from mlx_run.quant.recipes import Repacking
 
-Array = mx.array | NDArray[Any]
+Out = TypeVar("Out", bound=Array)
 
 COMPILE_RECIPES_FROM = 1 << 16  # bytes; NumPy repacks a tiny model sooner than LLVM compiles
 WEIGHT_ARENA = 64 * HUGE_PAGE
-# A block's records should stay in the second-level cache while the matrix streams past.
-BLOCK_BYTES = 400_000
-
-
-class Plan(NamedTuple):
-    """Products of a token and a matrix, sorted by matrix and cut into blocks."""
-
-    blocks: NDArray[np.int64]
-    block_count: int
-    order: NDArray[np.int64]
-
-
-class Operand:
-    """A packed weight with all that a call needs worked out beforehand."""
-
-    def __init__(self, weight: Packed, target: Target, exact: bool) -> None:
-        *stack, self.rows, self.columns = weight.shape
-        self.matrices, self.factor = math.prod(stack), weight.factor
-        self.arrays = [
-            None if array is None else memoryview(array) for array in (weight.codes, weight.scales, weight.biases)
-        ]
-        arithmetic = choose_arithmetic(Layout.of(weight), target, exact)
-        self.words = -(-self.columns // arithmetic.unit) * arithmetic.record_words
-        self.block = min(max(BLOCK_BYTES // (4 * self.words) // 6 * 6, 48), matmul.MAX_BLOCK)
-        self._tiles = -(-self.rows // (matmul.VECTORS * target.lanes))
-        self._write_records = matmul.write_records(target, arithmetic=arithmetic)
-        self._multiply = matmul.multiply(target, arithmetic=arithmetic)
-
-    def multiply(self, x: Array, tokens: int, plan: Plan, out: Array, out_size: int, out_start: int) -> None:
-        records = np.empty(tokens * self.words, np.uint32)
-        self._write_records(tokens, x, records, self.columns)
-        blocks, block_count, order = plan
-        self._multiply(
-            block_count * self._tiles,
-            *(blocks, block_count, order, len(order) // tokens, records),
-            *self.arrays,
-            *(self.rows, self.columns, self.factor, out, out_size, out_start),
-        )
 
 
 class CpuProducts(Products):
@@ -116,12 +78,7 @@ class CpuProducts(Products):
         return self.linear(x, (weight,))
 
     def per_head(self, x: mx.array, weight: Packed) -> mx.array:
-        (tokens, heads, _), (operand,) = x.shape, self.operands((weight,))
-        out = output(tokens, heads, operand.rows)
-        operand.multiply(
-            x, tokens * heads, _regular_plan(self.target, tokens, heads, operand.block), out, operand.rows, 0
-        )
-        return out
+        return self.product(x, self.operands((weight,)), output(*x.shape[:2], weight.shape[1]))
 
     def operands(self, weights: Fused) -> list[Operand]:
         known = self._operands
@@ -131,33 +88,18 @@ class CpuProducts(Products):
         ]
 
     def product(
-        self, x: Array, operands: list[Operand], out: Any, bias: mx.array | None = None, plan: Plan | None = None
-    ) -> Any:
-        """Fill `out`. With a plan, it has a row for each product, and consecutive ones share a row of `x`."""
-        tokens, size, start = x.shape[0], width(operands), 0
+        self, x: Array, operands: list[Operand], out: Out, bias: mx.array | None = None, matrix_of: Array | None = None
+    ) -> Out:
+        """Fill `out` with the operands' results, side by side."""
+        size, start = width(operands), 0
         for operand in operands:
-            operand.multiply(x, tokens, plan or _regular_plan(self.target, tokens, 1, operand.block), out, size, start)
+            operand.multiply(x, matrix_of, out, size, start)
             start += operand.rows
         if bias is not None:
-            rows = np.asarray(out).reshape(tokens, size)
+            rows = np.asarray(out).reshape(-1, size)
             rows += np.asarray(bias)
         return out
 
 
 def width(operands: list[Operand]) -> int:
     return operands[0].rows if len(operands) == 1 else sum(operand.rows for operand in operands)
-
-
-def make_plan(target: Target, matrix_of: Array, matrices: int, block: int) -> Plan:
-    """`matrix_of` is uint32, with an element for each product."""
-    products = matrix_of.size
-    blocks = np.empty((matrices + products // block) * matmul.BLOCK_FIELDS, np.int64)
-    order, count = np.empty(products, np.int64), np.empty(1, np.int64)
-    matmul.plan_blocks(target)(1, matrix_of, products, matrices, block, order, blocks, count)
-    return Plan(blocks, count.item(), order)
-
-
-@lru_cache(maxsize=256)
-def _regular_plan(target: Target, tokens: int, matrices: int, block: int) -> Plan:
-    """Each token meets each matrix in turn."""
-    return make_plan(target, np.tile(np.arange(matrices, dtype=np.uint32), tokens), matrices, block)

@@ -3,12 +3,25 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
-from mlx_run.quant.cpu.assembly import target
+from mlx_run.quant.cpu.assembly import assign, target
 from mlx_run.quant.cpu.control import Variable, loop, stack, when
 from mlx_run.quant.cpu.values import BOOL, I64, U8, Index, Pointer, Value, call, maximum, minimum, where
 
 CACHE_LINE = 64
+
+
+Whole = TypeVar("Whole", int, Value)
+
+
+def ceil_div(a: Whole, b: Whole | int) -> Whole:
+    return (a + b - 1) // b
+
+
+def aligned(array: Pointer) -> Pointer:
+    """The first cache line that starts in it."""
+    return (array.view(U8) + (-Value(I64, assign(f"ptrtoint {array} to i64")) & (CACHE_LINE - 1))).view(array.element)
 
 
 def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
@@ -46,15 +59,25 @@ def totals(rows: list[Value]) -> Value:
 
 
 def gather(vectors: Sequence[Value], places: Sequence[int]) -> Value:
-    """A vector like the others, with their elements at the given places, counted end to end. Spare lanes hold anything."""
+    """The elements at given places of vectors laid end to end, in one such vector. Spare lanes hold anything."""
     lanes = vectors[0].lanes
-    places = [*places, *places[:1] * (lanes - len(places))]
+    places = [*places, *[places[0]] * (lanes - len(places))]
     first, *others = sorted({place // lanes for place in places})
     result = vectors[first].pick(place % lanes for place in places)
     for other in others:
         picks = (lanes + place % lanes if place // lanes == other else lane for lane, place in enumerate(places))
         result = result.pick(picks, vectors[other])
     return result
+
+
+def unzip(vectors: list[Value]) -> list[Value]:
+    """Of n vectors laid end to end: elements 0, n, 2n...; elements 1, n + 1...; and so on."""
+    count, lanes = len(vectors), vectors[0].lanes
+    if count % 2:
+        return [gather(vectors, range(i, count * lanes, count)) for i in range(count)]
+    pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+    even, odd = (unzip([a.pick(range(i, 2 * lanes, 2), b) for a, b in pairs]) for i in range(2))
+    return [vector for pair in zip(even, odd, strict=True) for vector in pair]
 
 
 def prefetch(pointer: Pointer, nbytes: int) -> None:

@@ -1,0 +1,77 @@
+"""A packed weight made ready for the product kernels."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from mlx_run.quant.cpu import streamed, tiled
+from mlx_run.quant.cpu.arithmetic import choose_arithmetic
+from mlx_run.quant.cpu.launcher import Launch
+from mlx_run.quant.cpu.layout import Layout
+from mlx_run.quant.cpu.plans import Array, make_plan, regular_plan, write_records
+from mlx_run.quant.cpu.target import Target
+from mlx_run.quant.cpu.vectors import CACHE_LINE, ceil_div
+from mlx_run.quant.packed import Packed
+
+
+class _Method(NamedTuple):
+    write_records: Launch
+    multiply: Launch
+    token_words: int
+    block: int
+    tasks_in_block: int
+    weight: tuple[object, ...]
+    """The last of the kernel's arguments."""
+
+
+class Operand:
+    """All that can be is worked out once, since a decoding step makes a hundred calls."""
+
+    def __init__(self, weight: Packed, target: Target, exact: bool) -> None:
+        *stack, self.rows, self._columns = weight.shape
+        self._matrices, self._factor, self._target = math.prod(stack), weight.factor, target
+        self._row_bytes = weight.nbytes // (self._matrices * self.rows)
+        self._arrays = [*map(memoryview, weight.arrays), None, None][:3]
+        self._arithmetic = choose_arithmetic(Layout.of(weight), target, exact)
+
+    @cached_property
+    def _streamed(self) -> _Method:
+        lanes = self._target.lanes
+        task_rows = ceil_div(streamed.TASK_BYTES, self._row_bytes * lanes) * lanes
+        return self._method(streamed.multiply, lanes, task_rows)._replace(block=streamed.MAX_TOKENS)
+
+    @cached_property
+    def _tiled(self) -> _Method:
+        method = self._method(tiled.multiply, 1, tiled.VECTORS * self._target.lanes)
+        return method._replace(block=min(max(tiled.BLOCK_BYTES // (4 * method.token_words), 48), tiled.MAX_TOKENS))
+
+    def _method(self, multiply: Callable[..., Launch], interleaved: int, task_rows: int) -> _Method:
+        target, arithmetic = self._target, self._arithmetic
+        return _Method(
+            write_records(target, arithmetic=arithmetic, interleaved=interleaved),
+            multiply(target, arithmetic=arithmetic),
+            ceil_div(self._columns, arithmetic.unit * interleaved) * interleaved * arithmetic.record_words,
+            0,
+            ceil_div(self.rows, task_rows),
+            (*self._arrays, self.rows, self._columns, self._factor, task_rows),
+        )
+
+    def multiply(self, x: Array, matrix_of: Array | None, out: Array, out_size: int, out_start: int) -> None:
+        """Write to columns of `out` from `out_start` on, one row for each element of `matrix_of`.
+
+        Consecutive elements share a row of `x`, if it has fewer. Without them, the rows take the matrices in turn.
+        """
+        tokens, matrices = x.size // self._columns, self._matrices
+        products = tokens if matrix_of is None else matrix_of.size
+        method = self._streamed if products <= streamed.MAX_TOKENS * matrices else self._tiled
+        write, multiply, words, block, tasks, weight = method
+        if matrix_of is None:
+            plan = regular_plan(self._target, products, matrices, block)
+        else:
+            plan = make_plan(self._target, matrix_of, matrices, block)
+        records = np.empty(tokens * words + CACHE_LINE // 4, np.uint32)
+        write(tokens, x, self._columns, records, words)
+        multiply(plan[2] * tasks, *plan, products // tokens, records, words, out, out_size, out_start, *weight)

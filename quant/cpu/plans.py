@@ -1,0 +1,125 @@
+"""What the two product kernels share: which token meets which matrix, and the activations as records."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from mlx_run.quant.cpu.arithmetic import Arithmetic
+from mlx_run.quant.cpu.control import Variable, loop, when
+from mlx_run.quant.cpu.kernel import Bytes, Float, Floats, Int, Ints, Words, kernel
+from mlx_run.quant.cpu.layout import Layout
+from mlx_run.quant.cpu.target import Target
+from mlx_run.quant.cpu.values import I64, Index, Pointer, Value
+from mlx_run.quant.cpu.vectors import Part, aligned, ceil_div
+
+Array = mx.array | NDArray[Any]
+
+Plan = tuple[NDArray[np.int64], NDArray[np.int64], int]
+"""The products, each of a token and a matrix, in order of matrix; the blocks into which that is cut; how many."""
+
+_BLOCK_FIELDS = 3
+
+
+class Product(NamedTuple):
+    """A product kernel's arguments. Product p takes token p // `fan_out`, and writes to row p of `out`."""
+
+    order: Ints
+    blocks: Ints
+    block_count: Int
+    fan_out: Int
+    records: Words
+    token_words: Int
+    out: Floats
+    out_size: Int
+    out_start: Int
+    codes: Bytes
+    scales: Bytes
+    biases: Bytes
+    rows: Int
+    columns: Int
+    factor: Float
+    task_rows: Int
+
+    def scaling(self, layout: Layout) -> list[Pointer]:
+        return [array.view(layout.number) for array in (self.scales, self.biases)[: layout.scaling_arrays]]
+
+    def task(self, number: Value) -> "Task":
+        tasks = ceil_div(self.rows, self.task_rows)
+        block, row = self.blocks + number // tasks * _BLOCK_FIELDS, number % tasks * self.task_rows
+        return Task(self, block[0] * self.rows, row, self.order + block[1], block[2])
+
+
+class Task(NamedTuple):
+    """Some rows of one matrix, from `row` on, times a block of tokens."""
+
+    product: Product
+    rows_before: Value
+    """In the earlier matrices of the stack."""
+    row: Value
+    order: Pointer
+    tokens: Value
+
+    def records(self, token: Index) -> Pointer:
+        return aligned(self.product.records) + self.order[token] // self.product.fan_out * self.product.token_words
+
+    def store(self, token: Index, row: Value, results: Value) -> None:
+        product = self.product
+        out = product.out + (self.order[token] * product.out_size + product.out_start)
+        Part(row, product.rows, results.lanes).store(out, results * product.factor)
+
+
+@kernel
+def write_records(
+    token: Int, x: Floats, columns: Int, records: Words, token_words: Int, *, arithmetic: Arithmetic, interleaved: int
+) -> None:
+    """The records of `interleaved` consecutive units alternate word by word. Zeros follow the last column.
+
+    They start at a cache line, so `records` must be that much longer.
+    """
+    size = arithmetic.record_words
+    with loop(token_words // size) as unit:
+        record = aligned(records) + (
+            token * token_words + unit // interleaved * interleaved * size + unit % interleaved
+        )
+        at = 0
+        for words in arithmetic.encode(
+            Part(unit * arithmetic.unit, columns, arithmetic.unit).load(x + token * columns)
+        ):
+            for piece in [words] if interleaved == 1 else [words.pick([i]) for i in range(words.lanes)]:
+                record[at * interleaved] = piece
+                at += piece.lanes
+
+
+@kernel
+def _sort(_: Int, matrix_of: Words, products: Int, matrices: Int, block: Int, order: Ints, blocks: Ints) -> None:
+    """The last word of `order` gets the number of blocks."""
+    placed, made = Variable(I64(0)), Variable(I64(0))
+    with loop(matrices) as matrix:
+        first = placed.value
+        with loop(products) as product, when(matrix_of[product].to(I64).equals(matrix)):
+            order[placed.value] = product
+            placed.value += 1
+        share = placed.value - first
+        with loop(pieces := ceil_div(share, block)) as piece:
+            start, end = share * piece // pieces, share * (piece + 1) // pieces
+            for i, number in enumerate((matrix, first + start, end - start)):
+                blocks[made.value * _BLOCK_FIELDS + i] = number
+            made.value += 1
+    order[products] = made.value
+
+
+def make_plan(target: Target, matrix_of: Array, matrices: int, block: int) -> Plan:
+    """`matrix_of` is uint32, with an element for each product. A block has at most `block` of them."""
+    products = matrix_of.size
+    order, blocks = np.empty(products + 1, np.int64), np.empty((matrices + products // block) * _BLOCK_FIELDS, np.int64)
+    _sort(target)(1, matrix_of, products, matrices, block, order, blocks)
+    return order, blocks, order.item(products)
+
+
+@lru_cache(maxsize=256)
+def regular_plan(target: Target, products: int, matrices: int, block: int) -> Plan:
+    """The products take the matrices in turn."""
+    return make_plan(target, np.arange(products, dtype=np.uint32) % matrices, matrices, block)

@@ -1,0 +1,111 @@
+"""The product for many tokens, where arithmetic is all that counts.
+
+A task multiplies a tile of the matrix, two vectors' worth of rows, by a block of tokens. It takes the tile a slab of
+columns at a time, transposed into the first-level cache so that a lane is a row; no sum then crosses lanes.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from mlx_run.quant.cpu.arithmetic import Arithmetic, Unit
+from mlx_run.quant.cpu.assembly import target
+from mlx_run.quant.cpu.control import Variable, loop, stack
+from mlx_run.quant.cpu.kernel import Int, kernel
+from mlx_run.quant.cpu.layout import Layout
+from mlx_run.quant.cpu.plans import Product, Task
+from mlx_run.quant.cpu.values import ADDRESS, F32, U8, U32, Pointer, Value, minimum
+from mlx_run.quant.cpu.vectors import CACHE_LINE, Part, ceil_div, transpose
+from mlx_run.quant.forms import DENSE
+
+VECTORS = 2
+MAX_TOKENS = 192
+# A block's records should stay in the second-level cache while the matrix streams past.
+BLOCK_BYTES = 400_000
+
+
+class _Slab:
+    """Some columns of a tile, as [word or group, vector] with a row in each lane."""
+
+    def __init__(self, task: Task, layout: Layout) -> None:
+        self._task, self._layout, lanes = task, layout, target().lanes
+        self.columns = 4096 // layout.bits if layout.form == DENSE else 512
+        self._group = layout.form.group or self.columns
+        self._words = stack(U32 * lanes, self.columns * layout.bits // 32 * VECTORS)
+        groups = max(self.columns // self._group, lanes)
+        self._scaling = [stack(F32 * lanes, groups * VECTORS) for _ in range(layout.scaling_arrays)]
+
+    def fill(self, column: Value, units: Value) -> None:
+        product, layout, lanes = self._task.product, self._layout, target().lanes
+        row_bytes, row_groups = product.columns * layout.bits // 8, product.columns // self._group
+
+        def words(row: Value, at: Value) -> Value:
+            part = Part(column * layout.bits // 8 + at * 4, row_bytes, 4 * lanes)
+            return part.load(product.codes + row * row_bytes).view(U32)
+
+        def scales(array: Pointer, row: Value, at: Value) -> Value:
+            return layout.scale(Part(column // self._group + at, row_groups, lanes).load(array + row * row_groups))
+
+        self._transpose(self._words, units * layout.unit_words, words)
+        for panel, array in zip(self._scaling, product.scaling(layout), strict=True):
+            self._transpose(panel, units * layout.unit // self._group, partial(scales, array))
+
+    def _transpose(self, panel: Pointer, count: Value, load: Callable[[Value, Value], Value]) -> None:
+        task, lanes = self._task, target().lanes
+        with loop(VECTORS) as vector, loop(count, step=lanes) as at:
+            rows = [minimum(task.row + vector * lanes + i, task.product.rows - 1) for i in range(lanes)]
+            for i, turned in enumerate(transpose([load(task.rows_before + row, at) for row in rows])):
+                panel[(at + i) * VECTORS + vector] = turned
+
+    def unit(self, index: Value, vector: int) -> Unit:
+        count, group = self._layout.unit_words, index * self._layout.unit // self._group
+        words = [self._words[(index * count + i) * VECTORS + vector] for i in range(count)]
+        return Unit(words, [panel[group * VECTORS + vector] for panel in self._scaling])
+
+
+def _prefetch_next_tile(task: Task, layout: Layout, share: Value, shares: Value) -> None:
+    """One of `shares` equal parts of it, so that fetching is spread over this task."""
+    product = task.product
+    first = (task.rows_before + task.row + product.task_rows) * product.columns
+    weights = ceil_div(product.task_rows * product.columns, shares)
+    for array, per_element in [
+        (product.codes, None),
+        *((array, layout.form.group) for array in product.scaling(layout)),
+    ]:
+        start, end = ((first + (share + i) * weights) for i in range(2))
+        start, end = (
+            w * layout.bits // 8 if per_element is None else w // per_element * array.element.nbytes
+            for w in (start, end)
+        )
+        with loop(end, start=start, step=CACHE_LINE) as byte:
+            (array.view(U8) + byte).prefetch()
+
+
+@kernel
+def multiply(number: Int, product: Product, *, arithmetic: Arithmetic) -> None:
+    task, lanes, layout = product.task(number), target().lanes, arithmetic.layout
+    together = 6 if target().registers == 32 else 3
+    slab, passes = _Slab(task, layout), ceil_div(task.tokens, together)
+    results, records = stack(F32 * lanes, MAX_TOKENS * VECTORS), stack(ADDRESS, MAX_TOKENS)
+    with loop(passes * together) as token:  # spare ones repeat the last
+        records[token] = Value(ADDRESS, task.records(minimum(token, task.tokens - 1)).name)
+        results[token * VECTORS] = (F32 * (VECTORS * lanes))(0)
+
+    with loop(slabs := ceil_div(product.columns, slab.columns)) as index:
+        column = index * slab.columns
+        units = ceil_div(minimum(product.columns - column, slab.columns), layout.unit)
+        slab.fill(column, units)
+        with loop(passes) as turn:
+            _prefetch_next_tile(task, layout, index * passes + turn, slabs * passes)
+            held = results + turn * (together * VECTORS)
+            sums = [[Variable(held[t * VECTORS + v]) for v in range(VECTORS)] for t in range(together)]
+            starts = [Pointer(U32, records[turn * together + t].name) for t in range(together)]
+            with loop(units) as unit:
+                at = (column // layout.unit + unit) * arithmetic.record_words
+                arithmetic.add_products(
+                    sums, [slab.unit(unit, v) for v in range(VECTORS)], [start + at for start in starts]
+                )
+            for i, running in enumerate(variable for row in sums for variable in row):
+                held[i] = running.value
+
+    with loop(task.tokens) as token:
+        task.store(token, task.row, (results + token * VECTORS).load(VECTORS * lanes))
