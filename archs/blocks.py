@@ -68,6 +68,12 @@ class Experts:
     shared: Mlp | None = None
     """A shared expert that could not join the stack."""
 
+    @property
+    def idle_bytes(self) -> int:
+        """Of the experts that one token does not use."""
+        stacked, used = self.down[0].shape[0], self.routing.count + (self.routing.shared is not None)
+        return sum(stack.nbytes for stack in (*self.gate_up, *self.down)) * (stacked - used) // stacked
+
     def __call__(self, ops: Ops, x: mx.array) -> Branch:
         chosen, weights = ops.route(ops.exact_linear(x, self.router), self.routing)
         mixed = ops.experts(x, self.gate_up, self.down, chosen, weights)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib import import_module
 
 from mlx_run.archs.binder import Binder, Ledger
+from mlx_run.archs.blocks import Experts
 from mlx_run.archs.cache import STEP, bytes_per_position
 from mlx_run.archs.config import Config
 from mlx_run.archs.decoder import Decoder
@@ -15,6 +16,7 @@ from mlx_run.archs.ops import Ops
 from mlx_run.quant.checkpoint import Checkpoint, no_weights
 from mlx_run.quant.errors import InputError, ModelFileError, UnsupportedError
 from mlx_run.quant.forms import AFFINE_BITS
+from mlx_run.quant.packed import Packed
 from mlx_run.quant.progress import Progress, silent
 from mlx_run.quant.repack import Planner, Repacker
 
@@ -55,6 +57,14 @@ class Blueprint:
     @property
     def weight_bytes(self) -> int:
         return sum(self.part_bytes.values())
+
+    @property
+    def active_bytes(self) -> int:
+        """What decoding one token reads: not the experts that it passes over, nor the tables that it looks up."""
+        outline = self._outline
+        unread = sum(layer.mlp.idle_bytes for layer in outline.layers if isinstance(layer.mlp, Experts))
+        unread += 0 if self.config.tie_word_embeddings else outline.embedding.nbytes
+        return self.weight_bytes - unread - (outline.positions.nbytes if isinstance(outline.positions, Packed) else 0)
 
     def cache_bytes(self, length: int) -> int:
         specs = [layer.attention.spec for layer in self._outline.layers]

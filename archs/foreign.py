@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,6 +30,10 @@ class ForeignBlueprint:
 
     def __post_init__(self) -> None:
         config = self.checkpoint.metadata
+        if code := config.get("model_file"):
+            raise UnsupportedError(
+                f"This model needs its own code ({code!r}), which mlx-run never runs; choose another model."
+            )
         if not _may_be_known(config):
             raise UnsupportedError(f"Model type {config['model_type']!r} is not a language model that mlx-run can run.")
 
@@ -153,3 +158,24 @@ class ForeignNetwork:
             if rest.size:
                 wanted.append(self.model(rest[None], cache=cache.layers)[0])
         return mx.concatenate(wanted).astype(mx.float32) if wanted else None
+
+
+def stock_timer(folder: Path) -> Callable[[list[int], list[int], int], tuple[float, float]]:
+    """Times mlx-lm's own model and loop, in the manner of `app.bench.Runner`."""
+    from mlx_lm.generate import generate_step, wired_limit
+    from mlx_lm.models.cache import make_prompt_cache
+    from mlx_lm.utils import load_model
+
+    model, _ = load_model(folder)
+
+    def timed(context: list[int], new: list[int], count: int) -> tuple[float, float]:
+        cache = make_prompt_cache(model)
+        with wired_limit(model):
+            if context:
+                list(generate_step(mx.array(context), model, max_tokens=0, prompt_cache=cache))
+            started = time.perf_counter()
+            steps = generate_step(mx.array(new), model, max_tokens=count + 1, prompt_cache=cache)
+            times = [time.perf_counter() for _ in steps]
+        return times[0] - started, times[-1] - times[0]
+
+    return timed
