@@ -1,43 +1,66 @@
 """`mlx-run doctor`: what this machine has, and whether the kernels work on it."""
 
 import platform
+from typing import TYPE_CHECKING
 
 import typer
 
 from mlx_run.app.cli.console import print_table
 
+if TYPE_CHECKING:
+    from mlx_run.archs.ops import Ops
+
+_PRODUCT_TOLERANCE = 0.1  # far above rounding, even in bfloat16, and far below what a broken kernel gives
 _PACKAGES = ("mlx-run", "mlx", "mlx-lm")
 
 
 def doctor() -> None:
     """Show the device, memory and versions, and check the kernels.
 
-    Exits with 1 if a check fails. Models still run then, on MLX's own operations.
+    Exits with 1 if a check fails.
     """
     from mlx_run.archs import devices
 
     print_table(_machine())
+    problems = {name: _checks(name) for name in devices.DTYPES}
+    rows = [[check, *("FAILED" if of[check] else "ok" for of in problems.values())] for check in problems["float32"]]
     print()
+    print_table([["CHECK", *problems], *rows])
     if not devices.uses_metal_kernels():
         print("The Metal kernels are not in use, so they were not checked.")
-        return
-
-    from mlx_run.archs.metal.survey import survey
-
-    problems = {name: survey(dtype) for name, dtype in devices.DTYPES.items()}
-    rows = [
-        [kernel, *("FAILED" if each[kernel] else "ok" for each in problems.values())] for kernel in problems["float32"]
-    ]
-    print_table([["METAL KERNEL", *problems], *rows])
-    if failures := [
-        [f"{kernel}, {name}:", problem]
-        for name, each in problems.items()
-        for kernel, problem in each.items()
-        if problem
-    ]:
-        print("\nPlain MLX runs in place of a kernel that fails, a little more slowly. Please report this output.")
+    if failures := [[f"{check}, {name}:", why] for name, of in problems.items() for check, why in of.items() if why]:
+        print("\nPlain MLX replaces a Metal kernel that fails. MLX_RUN_KERNELS=mlx turns all our kernels off.")
         print_table(failures)
         raise typer.Exit(1)
+
+
+def _checks(dtype_name: str) -> dict[str, str | None]:
+    """For each check, why it failed, or None."""
+    from mlx_run.archs.devices import choose_ops, uses_metal_kernels
+    from mlx_run.archs.metal.survey import survey
+
+    ops = choose_ops(dtype_name)
+    return {"4-bit product": _check_product(ops), **(survey(ops.dtype) if uses_metal_kernels() else {})}
+
+
+def _check_product(ops: "Ops") -> str | None:
+    """Most of a model's work, by whichever kernel does it here."""
+    import mlx.core as mx
+    import numpy as np
+
+    from mlx_run.quant.forms import Form
+    from mlx_run.quant.packed import Packed
+
+    random = np.random.default_rng(0)
+    x, matrix = random.standard_normal((1, 512)), random.standard_normal((64, 512))
+    try:
+        arrays = mx.quantize(mx.array(matrix, ops.dtype), group_size=32, bits=4)
+        want = x @ np.array(mx.dequantize(*arrays, group_size=32, bits=4).astype(mx.float32)).T
+        got = ops.linear(mx.array(x, ops.activation_dtype), (Packed(Form("affine", 4, 32), *arrays),))
+        error = np.abs(np.array(got.astype(mx.float32)) - want).max() / np.abs(want).max()
+    except RuntimeError as failure:
+        return str(failure)
+    return None if error < _PRODUCT_TOLERANCE else f"it is wrong by {error:.0%}"
 
 
 def _machine() -> list[list[str]]:

@@ -35,6 +35,7 @@ def gpu(request, monkeypatch):
     """The real GPU on a Mac, else the emulator. Models load with the Metal kernels."""
     if not mx.metal.is_available():
         request.getfixturevalue("emulator")
+        monkeypatch.setattr(devices, "uses_cpu_kernels", lambda: False)
         monkeypatch.setattr(devices, "uses_metal_kernels", lambda: "MLX_RUN_KERNELS" not in os.environ)
     monkeypatch.delenv("MLX_RUN_KERNELS", raising=False)
 

@@ -19,6 +19,17 @@ def test_without_our_kernels(monkeypatch, capsys):
     assert rows["Kernels"] == "MLX's own only"
 
 
+def test_the_product_is_checked_on_this_machines_own_kernels(capsys):
+    assert ["4-bit", "product", "ok", "ok", "ok"] in report(capsys, 0)
+
+
+def test_a_wrong_product_is_named(monkeypatch, capsys):
+    monkeypatch.setenv("MLX_RUN_KERNELS", "mlx")
+    product = mx.quantized_matmul
+    monkeypatch.setattr(mx, "quantized_matmul", lambda *arguments: product(*arguments)[:, ::-1])
+    assert ["4-bit", "product", "FAILED", "FAILED", "FAILED"] in report(capsys, 1)
+
+
 def test_every_kernel_is_checked_in_every_dtype(gpu, monkeypatch, capsys):
     tried = []
     monkeypatch.setattr(survey, "MetalOps", lambda dtype: tried.append(MetalOps(dtype)) or tried[-1])
