@@ -1,5 +1,6 @@
 """Concurrency, cancellation and failure."""
 
+import gc
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,9 @@ from support.server import client_for, events, running_server, wait_until
 from support.tiny import write_tiny
 
 import mlx_run
+from mlx_run.app.engine.stream import Stream
 from mlx_run.app.model import Model
+from mlx_run.app.server.job import Job
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"prompt": "a", "ignore_eos": True}
@@ -109,6 +112,22 @@ def test_a_chat_resumed_after_others_has_the_logits_of_a_cold_run(tmp_path, scri
         again = complete(http, prompt=first, **options)
     cold = mlx_run.load(folder, "float32").generate(first, **options)
     assert again["logprobs"]["token_logprobs"] == pytest.approx([each.logprob for each in cold.logprobs], abs=1e-4)
+
+
+def test_nothing_is_kept_of_requests_that_are_over(tiny, script):
+    def kept():
+        gc.collect()
+        return sum(type(each) in (Job, Stream) for each in gc.get_objects())
+
+    before = kept()
+    with running_server(tiny) as server, client_for(server) as http:
+        for stream in (False, True) * 5:
+            http.post("/v1/completions", json={"prompt": "a", "max_tokens": 2, "stream": stream})
+            http.post("/v1/completions", json={"prompt": "", "stream": stream})
+            started = len(script.prompts)
+            with leaving_client(server, ENDLESS | {"stream": stream}):
+                wait_until(lambda started=started: len(script.prompts) > started)
+        wait_until(lambda: kept() <= before, seconds=10)
 
 
 class Panic(BaseException):
