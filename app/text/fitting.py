@@ -20,7 +20,7 @@ def fit_chat(
     tools: Sequence[Tool] | None = None,
     think: bool | None = None,
 ) -> tuple[list[int], int]:
-    """The prompt with as many of the latest turns as fit, and the number of messages dropped.
+    """The prompt with the latest turns, at least half of those that would fit, and the number of messages dropped.
 
     A turn runs from one user message to the next. System messages stay, and so does the last turn, even over budget.
     """
@@ -49,4 +49,10 @@ def fit_chat(
     while fitting < last and not overflows(guess):
         fitting, guess = guess, min(2 * guess + 1, last)
     fitting += bisect_left(range(fitting + 1, guess), True, key=overflows)
+    if fitting < last:
+        # Start at a turn where the text so far passes a multiple of `budget` characters. That turn stays the first
+        # while the chat grows by some way, so the prefix cache goes on serving it.
+        stretches = [(lengths[-1] - lengths[-1 - start]) // max(budget, 1) for start in starts]
+        steady = (turns for turns in range(fitting, fitting // 2, -1) if stretches[turns] != stretches[turns + 1])
+        fitting = next(steady, fitting)
     return prompt(fitting), len(checked) - len(kept(fitting))

@@ -211,8 +211,17 @@ def test_fitting_keeps_the_system_prompt_and_as_many_whole_turns_as_fit(chatml, 
     }
     groups = [[user(text), *replies[uses_tool]] for text, uses_tool in turns] + [[user("last")]]
     choices = [system + [message for group in groups[first:] for message in group] for first in range(len(groups))]
-    best = next((choice for choice in choices if len(chatml.encode_chat(choice)) <= budget), choices[-1])
-    assert fit_chat(chatml, choices[0], budget) == (chatml.encode_chat(best), len(choices[0]) - len(best))
+    first = next((i for i, choice in enumerate(choices) if len(chatml.encode_chat(choice)) <= budget), len(choices) - 1)
+    allowed = choices[first : first + (len(choices) - 1 - first) // 2 + 1] if first else choices[:1]
+    results = [(chatml.encode_chat(choice), len(choices[0]) - len(choice)) for choice in allowed]
+    assert fit_chat(chatml, choices[0], budget) in results
+
+
+def test_a_full_chat_keeps_its_first_turn_for_a_while(chatml):
+    chat = [user("the json " * 5), {"role": "assistant", "content": "Yes."}] * 200
+    dropped = [fit_chat(chatml, chat[:length], 2000)[1] for length in range(301, 400, 2)]
+    assert min(dropped) > 0
+    assert len(set(dropped)) <= 5
 
 
 def test_fitting_reads_little_more_than_fits(chatml, monkeypatch):
