@@ -203,7 +203,7 @@ def has_ended(process):
 
 
 @given(st.lists(st.tuples(texts, st.booleans()), min_size=1, max_size=12), st.integers(0, 600))
-def test_fitting_keeps_the_system_prompt_and_as_many_whole_turns_as_fit(chatml, turns, budget):
+def test_fitting_keeps_the_system_prompt_and_most_of_the_whole_turns_that_fit(chatml, turns, budget):
     system = [{"role": "system", "content": "Be brief."}]
     replies = {
         False: [{"role": "assistant", "content": "Yes."}],
