@@ -29,6 +29,14 @@ function fragment(html) {
 
 export const markdown = (html) => element("div.markdown", {}, fragment(html));
 
+/** Code grows in a box of its own, from its last line on, or each word would lay out every line again. */
+function lastLine(code) {
+  const nodes = [...code.childNodes];
+  const index = nodes.findLastIndex((node) => node.data?.includes("\n"));
+  if (index < 0) return nodes;
+  return [nodes[index].splitText(nodes[index].data.lastIndexOf("\n") + 1), ...nodes.slice(index + 1)];
+}
+
 /** Applies the updates of app/page/incremental.py. */
 export class GrowingMarkdown {
   #settled = element("div");
@@ -42,12 +50,13 @@ export class GrowingMarkdown {
       this.#open.replaceChildren(fragment(open));
       this.#plain = null;
     } else {
-      this.#plain ??= this.#innermostBlock().appendChild(element("span.plain"));
+      this.#plain ??= this.#startPlainText();
       this.#plain.append(plain);
     }
   }
 
-  #innermostBlock() {
-    return [...this.#open.querySelectorAll("p, li, td, pre > code")].at(-1) ?? this.#open;
+  #startPlainText() {
+    const block = [...this.#open.querySelectorAll("p, li, td, pre > code")].at(-1) ?? this.#open;
+    return block.appendChild(element("span.plain", {}, ...(block.matches("code") ? lastLine(block) : [])));
   }
 }

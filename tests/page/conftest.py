@@ -1,0 +1,77 @@
+from contextlib import ExitStack
+
+import pytest
+from playwright.sync_api import expect
+from support.browser import PANEL, chromium_path, running_chromium
+from support.hub import empty_machine
+from support.puppet import Puppet
+from support.server import client_for, running_server
+from support.tiny import write_tiny
+
+from mlx_run.app.server.secret import page_secret
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="package")
+def browser():
+    """Not for the whole session: Playwright keeps an event loop running, which other tests could not use."""
+    if not chromium_path():
+        pytest.skip("needs chromium on the PATH")
+    with running_chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens pages. None may throw, break its security policy or ask anything of another server."""
+    faults = []
+    with browser.new_context(viewport=PANEL, permissions=["clipboard-read", "clipboard-write"]) as context:
+
+        def open_page(address):
+            origin = address.partition("#")[0]
+            page = context.new_page()
+            page.on("pageerror", faults.append)
+            page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+            page.on("request", lambda request: request.url.startswith(origin) or faults.append(request.url))
+            page.goto(address)
+            expect(page.locator("#welcome:visible, .message, .problem").first).to_be_visible()
+            return page
+
+        yield open_page
+    assert not faults
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    return empty_machine(monkeypatch, tmp_path)
+
+
+@pytest.fixture
+def puppet(monkeypatch, machine):
+    """It stands in for the one installed model."""
+    write_tiny(machine / ".lmstudio/models/tests/puppet")
+    puppet = Puppet()
+    monkeypatch.setattr("mlx_run.app.server.pool.load", lambda *_, **__: puppet)
+    return puppet
+
+
+@pytest.fixture
+def server(puppet):
+    with ExitStack() as stack:
+        server = stack.enter_context(running_server())
+        puppet.stop_server = stack.close
+        yield server
+
+
+@pytest.fixture
+def page(server, visit):
+    return visit(server.page_url)
+
+
+@pytest.fixture
+def client(server):
+    headers = {"Authorization": f"Bearer {page_secret()}"}
+    with client_for(server, headers=headers) as client:
+        client.base_url = f"{server.url}/app"
+        yield client
