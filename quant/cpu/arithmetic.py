@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mlx_run.quant.cpu.assembly import assign, target
 from mlx_run.quant.cpu.control import Variable
-from mlx_run.quant.cpu.layout import Layout, field
+from mlx_run.quant.cpu.layout import Layout, bits_from
 from mlx_run.quant.cpu.numbers import narrow, nearest
 from mlx_run.quant.cpu.target import Target
 from mlx_run.quant.cpu.values import BF16, F32, I8, I16, I32, U8, U32, Pointer, Value, call, fma, maximum
@@ -133,9 +133,7 @@ class ByteArithmetic(Arithmetic):
     def operand(self, words: list[Value], scaling: list[Value], step: int) -> Value:
         bits = self.layout.bits
         if not self._codes_in_byte:
-            four, two, one = field(words, 4 * bits * step, 4 * bits), 2 ** (2 * bits) - 1, (2**bits - 1) * 0x10001
-            twos = (four & two) | ((four << (16 - 2 * bits)) & (two << 16))
-            return (twos & one) | ((twos << (8 - bits)) & (one << 8))
+            return _spread(bits_from(words, 4 * bits * step, 4 * bits), bits)
         word, place = divmod(step, self._codes_in_byte)
         codes = (words[word] >> (place * bits)) & ((2**bits - 1) * _EACH_BYTE)
         if self._is_affine:
@@ -161,6 +159,16 @@ class ByteArithmetic(Arithmetic):
         tail = [record[self.steps + i].view(F32) for i in range(2)]
         running = fma(partial.to(F32), scaling[0] * tail[0], running)
         return fma(scaling[1], tail[1], running) if self._is_affine else running
+
+
+def _spread(four: Value, bits: int) -> Value:
+    """Four codes, from the lowest bits of each lane to a byte each."""
+    if target().has_avx512 and target().has("avx512vbmi"):
+        offsets = U8.of([lane % 2 * 32 + byte * bits for lane in range(four.lanes) for byte in range(4)])
+        return (call(_x86("pmultishift.qb"), offsets.type, offsets, four.view(U8)) & (2**bits - 1)).view(U32)
+    two, one = 2 ** (2 * bits) - 1, (2**bits - 1) * 0x10001
+    twos = (four & two) | ((four << (16 - 2 * bits)) & (two << 16))
+    return (twos & one) | ((twos << (8 - bits)) & (one << 8))
 
 
 def _x86(instruction: str) -> str:

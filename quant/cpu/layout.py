@@ -12,13 +12,11 @@ from mlx_run.quant.packed import Packed
 NUMBER_TYPES = {mx.float32: F32, mx.float16: F16, mx.bfloat16: BF16}
 
 
-def field(words: list[Value], first_bit: int, bits: int) -> Value:
-    """Bits of a little-endian stream of uint32."""
+def bits_from(words: list[Value], first_bit: int, bits: int) -> Value:
+    """At least `bits` bits of a little-endian stream of uint32."""
     index, shift = divmod(first_bit, 32)
-    value = words[index] >> shift
-    if shift + bits > 32:
-        value |= words[index + 1] << (32 - shift)
-    return value & (2**bits - 1)
+    low = words[index] >> shift
+    return low | (words[index + 1] << (32 - shift)) if shift + bits > 32 else low
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class Layout:
 
     def weight(self, words: list[Value], index: int, scaling: list[Value]) -> Value:
         """One weight of a unit, as float32."""
-        code = field(words, index * self.bits, self.bits)
+        code = bits_from(words, index * self.bits, self.bits) & (2**self.bits - 1)
         if self.form == DENSE:
             return code.view(F32) if self.number == F32 else widen(code.to(self.number))
         if self.form.mode == "affine":

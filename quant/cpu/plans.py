@@ -13,7 +13,7 @@ from mlx_run.quant.cpu.kernel import Bytes, Float, Floats, Int, Ints, Words, ker
 from mlx_run.quant.cpu.layout import Layout
 from mlx_run.quant.cpu.target import Target
 from mlx_run.quant.cpu.values import I64, Index, Pointer, Value
-from mlx_run.quant.cpu.vectors import Part, aligned, ceil_div
+from mlx_run.quant.cpu.vectors import Part, aligned, ceil_div, prefetch
 
 Array = mx.array | NDArray[Any]
 
@@ -45,6 +45,12 @@ class Product(NamedTuple):
 
     def scaling(self, layout: Layout) -> list[Pointer]:
         return [array.view(layout.number) for array in (self.scales, self.biases)[: layout.scaling_arrays]]
+
+    def prefetch(self, layout: Layout, first: Value, count: int) -> None:
+        """Of weights, counted through the whole stack."""
+        prefetch(self.codes + first * layout.bits // 8, count * layout.bits // 8)
+        for array in self.scaling(layout):
+            prefetch(array + first // layout.form.group, count // layout.form.group * layout.number.nbytes)
 
     def task(self, number: Value) -> "Task":
         tasks = ceil_div(self.rows, self.task_rows)

@@ -7,52 +7,56 @@ from mlx_run.quant.cpu.arithmetic import Arithmetic, Unit
 from mlx_run.quant.cpu.assembly import target
 from mlx_run.quant.cpu.control import Variable, loop, stack, when
 from mlx_run.quant.cpu.kernel import Int, kernel
+from mlx_run.quant.cpu.layout import Layout
 from mlx_run.quant.cpu.plans import Product, Task
-from mlx_run.quant.cpu.values import F32, U32, Index, Value, minimum
-from mlx_run.quant.cpu.vectors import Part, prefetch, totals, unzip
+from mlx_run.quant.cpu.values import F32, U32, Index, Value, minimum, where
+from mlx_run.quant.cpu.vectors import Part, totals, unzip
 
 MAX_TOKENS = 8
 TASK_BYTES = 1 << 16
 _TOGETHER = (1, 2, 4, 6, MAX_TOKENS)
 _AHEAD = 4096  # bytes of codes
+# Rows are taken a slab of columns at a time if the tokens' records would not stay in the first-level cache.
+_RECORD_BYTES = 21_000
 
 
-def _read(product: Product, arithmetic: Arithmetic, first: Value, count: Index) -> Unit:
+def _read(product: Product, layout: Layout, first: Value, count: Index) -> Unit:
     """A unit in each lane, from weight number `first` on. Only `count` weights exist."""
-    layout, lanes = arithmetic.layout, target().lanes
+    lanes, group = target().lanes, layout.form.group
     codes, nbytes = product.codes + first * layout.bits // 8, 4 * lanes
-    prefetch(codes + _AHEAD, layout.unit_words * nbytes)
     vectors = [Part(i * nbytes, count * layout.bits // 8, nbytes).load(codes) for i in range(layout.unit_words)]
     scaling = []
     for array in product.scaling(layout):
-        group = layout.form.group
-        (array + (first + _AHEAD * 8 // layout.bits) // group).prefetch()
         stored = Part(0, count // group, lanes * layout.unit // group).load(array + first // group)
         scaling.append(layout.scale(stored).pick(lane * layout.unit // group for lane in range(lanes)))
     return Unit(unzip([vector.view(U32) for vector in vectors]), scaling)
 
 
 def _multiply(task: Task, arithmetic: Arithmetic, together: int) -> None:
-    product, lanes = task.product, target().lanes
-    span = lanes * arithmetic.unit
-    whole = product.columns // span * span
+    product, layout, lanes = task.product, arithmetic.layout, target().lanes
+    columns, span = product.columns, lanes * layout.unit
+    slab = max(1, _RECORD_BYTES // (together * lanes * 4 * arithmetic.record_words)) * span
     tokens = [minimum(task.tokens - 1, i) for i in range(together)]  # spare ones repeat the last
     records = [task.records(token).view(U32 * lanes) for token in tokens]
     unsummed = stack(F32 * lanes, together * lanes)
+    lead = where(columns > slab, columns * lanes, _AHEAD * 8 // layout.bits)
+    ahead = Variable((task.rows_before + task.row) * columns + lead)
+
+    def add(sums: list[list[Variable]], row: Value, column: Value, count: Index) -> None:
+        product.prefetch(layout, ahead.value, span)
+        ahead.value += count
+        unit = _read(product, layout, (task.rows_before + row) * columns + column, count)
+        at = column // span * arithmetic.record_words
+        arithmetic.add_products(sums, [unit], [record + at for record in records])
+
     with loop(minimum(task.row + product.task_rows, product.rows), start=task.row, step=lanes) as first_row:
-        with loop(minimum(product.rows - first_row, lanes)) as row:
-            first = (task.rows_before + first_row + row) * product.columns
-            sums = [[Variable((F32 * lanes)(0))] for _ in tokens]
-
-            def add(column: Value, count: Index) -> None:
-                at = column // span * arithmetic.record_words
-                unit = _read(product, arithmetic, first + column, count)
-                arithmetic.add_products(sums, [unit], [record + at for record in records])
-
-            with loop(whole, step=span) as column:
-                add(column, span)
-            with when(whole < product.columns):
-                add(whole, product.columns - whole)
+        with loop(columns, step=slab) as start, loop(minimum(product.rows - first_row, lanes)) as row:
+            end = minimum(start + slab, columns)
+            sums = [[Variable(where(start > 0, unsummed[i * lanes + row], 0))] for i in range(together)]
+            with loop(whole := end // span * span, start=start, step=span) as column:
+                add(sums, first_row + row, column, span)
+            with when(whole < end):
+                add(sums, first_row + row, whole, end - whole)
             for i, (running,) in enumerate(sums):
                 unsummed[i * lanes + row] = running.value
         with loop(task.tokens) as token:

@@ -13,8 +13,8 @@ from mlx_run.quant.cpu.control import Variable, loop, stack
 from mlx_run.quant.cpu.kernel import Int, kernel
 from mlx_run.quant.cpu.layout import Layout
 from mlx_run.quant.cpu.plans import Product, Task
-from mlx_run.quant.cpu.values import ADDRESS, F32, U8, U32, Pointer, Value, minimum
-from mlx_run.quant.cpu.vectors import CACHE_LINE, Part, ceil_div, transpose
+from mlx_run.quant.cpu.values import ADDRESS, F32, I64, U32, Pointer, Value, minimum
+from mlx_run.quant.cpu.vectors import Part, ceil_div, transpose
 from mlx_run.quant.forms import DENSE
 
 VECTORS = 2
@@ -62,24 +62,6 @@ class _Slab:
         return Unit(words, [panel[group * VECTORS + vector] for panel in self._scaling])
 
 
-def _prefetch_next_tile(task: Task, layout: Layout, share: Value, shares: Value) -> None:
-    """One of `shares` equal parts of it, so that fetching is spread over this task."""
-    product = task.product
-    first = (task.rows_before + task.row + product.task_rows) * product.columns
-    weights = ceil_div(product.task_rows * product.columns, shares)
-    for array, per_element in [
-        (product.codes, None),
-        *((array, layout.form.group) for array in product.scaling(layout)),
-    ]:
-        start, end = ((first + (share + i) * weights) for i in range(2))
-        start, end = (
-            w * layout.bits // 8 if per_element is None else w // per_element * array.element.nbytes
-            for w in (start, end)
-        )
-        with loop(end, start=start, step=CACHE_LINE) as byte:
-            (array.view(U8) + byte).prefetch()
-
-
 @kernel
 def multiply(number: Int, product: Product, *, arithmetic: Arithmetic) -> None:
     task, lanes, layout = product.task(number), target().lanes, arithmetic.layout
@@ -90,16 +72,19 @@ def multiply(number: Int, product: Product, *, arithmetic: Arithmetic) -> None:
         records[token] = Value(ADDRESS, task.records(minimum(token, task.tokens - 1)).name)
         results[token * VECTORS] = (F32 * (VECTORS * lanes))(0)
 
-    with loop(slabs := ceil_div(product.columns, slab.columns)) as index:
-        column = index * slab.columns
+    # The next tile is fetched at an even pace, a little with each unit of each pass.
+    ahead = Variable((task.rows_before + task.row + VECTORS * lanes) * product.columns)
+    pace = ceil_div(I64(VECTORS * lanes * layout.unit), passes)
+    with loop(product.columns, step=slab.columns) as column:
         units = ceil_div(minimum(product.columns - column, slab.columns), layout.unit)
         slab.fill(column, units)
         with loop(passes) as turn:
-            _prefetch_next_tile(task, layout, index * passes + turn, slabs * passes)
             held = results + turn * (together * VECTORS)
             sums = [[Variable(held[t * VECTORS + v]) for v in range(VECTORS)] for t in range(together)]
             starts = [Pointer(U32, records[turn * together + t].name) for t in range(together)]
             with loop(units) as unit:
+                product.prefetch(layout, ahead.value, VECTORS * lanes * layout.unit // 2)
+                ahead.value += pace
                 at = (column // layout.unit + unit) * arithmetic.record_words
                 arithmetic.add_products(
                     sums, [slab.unit(unit, v) for v in range(VECTORS)], [start + at for start in starts]
