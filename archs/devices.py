@@ -39,7 +39,8 @@ def choose_ops(dtype_name: str | None = None) -> Ops:
     if uses_cpu_kernels():
         from mlx_run.archs.cpu.ops import CpuOps
 
-        return CpuOps(choose_dtype(dtype_name))
+        # Rounded activations keep about 8 bits, as bfloat16 does: fewer than a user who names another type asks for.
+        return CpuOps(choose_dtype(dtype_name), rounds=dtype_name in (None, "bfloat16"))
     if uses_metal_kernels():
         from mlx_run.archs.metal.ops import MetalOps
 

@@ -176,12 +176,12 @@ def _x86(instruction: str) -> str:
 
 
 @cache
-def choose_arithmetic(layout: Layout, target: Target, exact: bool) -> Arithmetic:
-    """The fastest one; if `exact`, the one that rounds no activation."""
-    if not exact and layout.form == DENSE and layout.number == BF16 and target.has("avx512bf16", "avx512bw"):
+def choose_arithmetic(layout: Layout, target: Target, rounds: bool) -> Arithmetic:
+    """The fastest one that is allowed."""
+    if rounds and layout.form == DENSE and layout.number == BF16 and target.has("avx512bf16", "avx512bw"):
         return PairArithmetic(layout)
     # Without VNNI, pairs of products are summed in 16 bits, which 8-bit codes would overflow.
     fits = target.has_vnni or (target.has("avx2") and layout.bits < 8)
-    if not exact and layout.form.mode in ("affine", "nvfp4", "mxfp4") and fits:
+    if rounds and layout.form.mode in ("affine", "nvfp4", "mxfp4") and fits:
         return ByteArithmetic(layout)
     return Arithmetic(layout)

@@ -30,12 +30,12 @@ class _Method(NamedTuple):
 class Operand:
     """All that can be is worked out once, since a decoding step makes a hundred calls."""
 
-    def __init__(self, weight: Packed, target: Target, exact: bool) -> None:
+    def __init__(self, weight: Packed, target: Target, rounds: bool) -> None:
         *stack, self.rows, self._columns = weight.shape
         self._matrices, self._factor, self._target = math.prod(stack), weight.factor, target
         self._row_bytes = weight.nbytes // (self._matrices * self.rows)
         self._arrays = [*map(memoryview, weight.arrays), None, None][:3]
-        self._arithmetic = choose_arithmetic(Layout.of(weight), target, exact)
+        self._arithmetic = choose_arithmetic(Layout.of(weight), target, rounds)
 
     @cached_property
     def _streamed(self) -> _Method:

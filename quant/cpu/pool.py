@@ -15,12 +15,13 @@ from mlx_run.quant.cpu.control import Variable, function, loop, when, while_
 from mlx_run.quant.cpu.values import ADDRESS, BOOL, I32, I64, Index, Pointer, Value, call
 
 MAX_THREADS = 64
-SPINS_BEFORE_SLEEP = 1 << 15  # about a millisecond, which outlasts the pause between two tokens
-SPINS_BEFORE_YIELD = 64
+# About a millisecond, which outlasts the pause between two tokens. Yielding sooner would hand the processor to any
+# background process, however low its priority.
+SPINS = 1 << 16
 
 # Where the shared words lie. Those that different threads write are on different cache lines.
 _LINE = 16
-_EPOCH, _KERNEL, _ARGUMENTS, _TASKS, _THREADS = range(5)  # the epoch is odd while a job is open
+_EPOCH, _KERNEL, _ARGUMENTS, _TASKS, _THREADS, _PROCESSOR = range(6)  # the epoch is odd while a job is open
 _IN_USE, _WORKING, _SLEEPING, _SEMAPHORE, _STARTED, _TAKEN = range(_LINE, 7 * _LINE, _LINE)
 
 state = (ctypes.c_int64 * (_TAKEN + MAX_THREADS * _LINE))()
@@ -55,14 +56,16 @@ def _read(word: Pointer) -> Value:
     return Value(I64, assign(f"load atomic i64, {word} seq_cst, align 8"))
 
 
+def _processor() -> Value:
+    return call("sched_getcpu", I32).to(I64)
+
+
 def _spin(spins: Variable) -> None:
     spins.value += 1
     if target().is_x86:
         call("llvm.x86.sse2.pause", None)
     else:
         call("llvm.aarch64.hint", None, I32(1))
-    with when((spins.value % SPINS_BEFORE_YIELD).equals(0)):
-        call("sched_yield", I32)
 
 
 def _work(pool: Pointer, thread: Value) -> None:
@@ -88,14 +91,18 @@ def write_worker() -> None:
         done, spins = Variable(I64(0)), Variable(I64(0))
         with while_(lambda: BOOL(1)):
             epoch = _read(pool + _EPOCH)
-            with when((epoch & 1).equals(1) & (epoch > done.value)):
+            is_in_the_way = _processor().equals(_read(pool + _PROCESSOR))
+            with when(is_in_the_way):  # the machine is busy, and the caller does better alone
+                call("sched_yield", I32)
+                spins.value += SPINS // 1024
+            with when((epoch & 1).equals(1) & (epoch > done.value) & ~is_in_the_way):
                 _atomic("add", pool + _WORKING, 1)
                 with when(_read(pool + _EPOCH).equals(epoch)):  # still open, and now the caller will wait
                     _work(pool, thread)
                 _atomic("sub", pool + _WORKING, 1)
                 done.value, spins.value = epoch, 0
             _spin(spins)
-            with when(spins.value > SPINS_BEFORE_SLEEP):  # a job that opens just now is missed, which is harmless
+            with when(spins.value > SPINS):  # a job that opens just now is missed, which is harmless
                 _atomic("add", pool + _SLEEPING, 1)
                 call("sem_wait", I32, pool + _SEMAPHORE)
                 spins.value = 0
@@ -110,6 +117,7 @@ def run(pool: Pointer, kernel: Value, arguments: Pointer, tasks: Value) -> None:
         call(kernel.name, None, arguments, task)
     with when(is_shared.value):
         pool[_KERNEL], pool[_ARGUMENTS], pool[_TASKS] = kernel, Value(ADDRESS, arguments.name), tasks
+        pool[_PROCESSOR] = _processor()
         with loop(pool[_THREADS]) as thread:
             pool[_TAKEN + thread * _LINE] = 0
         _atomic("add", pool + _EPOCH, 1)
@@ -120,4 +128,6 @@ def run(pool: Pointer, kernel: Value, arguments: Pointer, tasks: Value) -> None:
         spins = Variable(I64(0))
         with while_(lambda: _read(pool + _WORKING) > 0):
             _spin(spins)
+            with when(spins.value > SPINS):  # the worker may be waiting for this processor
+                call("sched_yield", I32)
         _atomic("xchg", pool + _IN_USE, 0)

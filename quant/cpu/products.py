@@ -29,8 +29,10 @@ WEIGHT_ARENA = 64 * HUGE_PAGE
 class CpuProducts(Products):
     lazy = False
 
-    def __init__(self, dtype: mx.Dtype, target: Target | None = None) -> None:
+    def __init__(self, dtype: mx.Dtype, target: Target | None = None, *, rounds: bool = False) -> None:
+        """If it `rounds`, products may take their activations as int8 or bfloat16. Otherwise all is float32."""
         super().__init__(dtype)
+        self._rounds = rounds
         self.activation_dtype = mx.float32
         self.target = target or host()
         self._operands: WeakKeyDictionary[Packed, Operand] = WeakKeyDictionary()
@@ -83,7 +85,7 @@ class CpuProducts(Products):
     def operands(self, weights: Fused) -> list[Operand]:
         known = self._operands
         return [
-            known.get(weight) or known.setdefault(weight, Operand(weight, self.target, self.dtype == mx.float32))
+            known.get(weight) or known.setdefault(weight, Operand(weight, self.target, self._rounds))
             for weight in weights
         ]
 

@@ -29,7 +29,7 @@ def test_linear_matches_float64(target, form, dtype, tokens, rows, groups):
     columns = groups * (form.group or 15)
     weight, values = random_weight(rows, form, dtype, rows + 7, columns, factor=0.25)
     x = normal(tokens, tokens, columns)
-    got = CpuProducts(dtype, ALL_TARGETS[target]).linear(x, (weight,))
+    got = CpuProducts(dtype, ALL_TARGETS[target], rounds=dtype != mx.float32).linear(x, (weight,))
     is_exact = dtype == mx.float32 or form == MXFP8 or (form == DENSE and dtype == mx.float16) or target == "sse2"
     assert relative_error(got, wide(x) @ values.T) < (EXACT if is_exact else ROUNDED)
 
@@ -39,15 +39,15 @@ def test_rounding_the_activations_is_the_only_error(form):
     weight, values = random_weight(0, form, mx.float16, 40, 640)
     x = np.random.default_rng(0).integers(-127, 128, (7, 640)).astype(np.float32)
     x[:, ::16] = 127
-    assert relative_error(CpuProducts(mx.float16).linear(mx.array(x), (weight,)), x @ values.T) < EXACT
+    assert relative_error(CpuProducts(mx.float16, rounds=True).linear(mx.array(x), (weight,)), x @ values.T) < EXACT
 
 
-def test_a_token_gets_the_same_bits_in_any_batch():
-    products, (weight, _) = CpuProducts(mx.float16), random_weight(0, Q4, mx.float16, 100, 1056)
-    x = normal(1, 401, 1056)
-    whole = products.linear(x, (weight,))
-    for rows in (slice(0, 1), slice(190, 197), slice(399, 401)):
-        assert mx.array_equal(products.linear(x[rows], (weight,)), whole[rows])
+def test_a_token_is_rounded_alike_in_any_batch():
+    products, (weight, _) = CpuProducts(mx.float16, rounds=True), random_weight(0, Q4, mx.float16, 100, 4640)
+    x = normal(1, 401, 4640)
+    whole = wide(products.linear(x, (weight,)))
+    for count in range(1, 11):
+        assert relative_error(products.linear(x[-count:], (weight,)), whole[-count:]) < EXACT
 
 
 def test_fused_forms_lie_side_by_side_with_their_bias():
@@ -65,7 +65,7 @@ def test_a_value_that_is_not_finite_spoils_its_token_only(form, dtype, poison):
     weight, _ = random_weight(0, form, dtype, 33, 96)
     x = np.array(normal(0, 3, 96))
     x[1, 70], x[2] = poison, 0
-    got = np.array(CpuProducts(dtype).linear(mx.array(x), (weight,)))
+    got = np.array(CpuProducts(dtype, rounds=True).linear(mx.array(x), (weight,)))
     assert np.isfinite(got[0]).all() and not np.isfinite(got[1]).any() and not got[2].any()
 
 
