@@ -64,14 +64,14 @@ class ForeignBlueprint:
         return length * self._number("num_hidden_layers", "n_layer") * entry
 
     def build(self, progress: Progress = silent) -> "ForeignNetwork":
-        import mlx.nn as nn
+        from mlx.nn.layers.quantized import quantize
         from mlx_lm.utils import load_model
 
         try:
             model, _ = load_model(self.checkpoint.path, lazy=True)  # refuses a repository's own code
             model.set_dtype(self.ops.dtype, lambda dtype: mx.issubdtype(dtype, mx.floating))
             if self.quantize:
-                nn.quantize(model, 64, self.quantize, class_predicate=_can_quantise)
+                quantize(model, 64, self.quantize, class_predicate=_can_quantise)
             mx.eval(model.parameters())
             vocab_size = model(mx.array([[0]])).shape[-1]
         except Exception as error:

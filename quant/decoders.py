@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from mlx_run.quant.forms import NVFP4
 from mlx_run.quant.kinds import BF16, F16, Kind
 
 Array = NDArray[Any]
@@ -117,13 +118,30 @@ def _mlx_affine(blocks: Array, kind: Kind) -> Groups:
     return _groups(codes, scaling[:, :1], scaling[:, 1:])
 
 
+def _small_floats(exponent_bits: int, mantissa_bits: int) -> Array:
+    """The value of each code of e2m1 or e4m3."""
+    exponents, mantissas = np.divmod(np.arange(2 ** (exponent_bits + mantissa_bits)), 2**mantissa_bits)
+    bias = 2 ** (exponent_bits - 1) - 1
+    sizes = ((exponents > 0) + mantissas / 2**mantissa_bits) * 2.0 ** (np.maximum(exponents, 1) - bias)
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
+
+
+def _mlx_floating(blocks: Array, kind: Kind) -> Array:
+    """The weights of mxfp4, nvfp4 or mxfp8 groups."""
+    assert kind.form
+    packed, scales = split_mlx_blocks(blocks, kind)
+    values = _small_floats(2, 1)[_fields(packed, 4, 1)] if kind.form.bits == 4 else _small_floats(4, 3)[packed]
+    factors = _small_floats(4, 3)[scales] if kind.form == NVFP4 else np.exp2(scales.astype(np.float32) - 127)
+    return np.asarray(values * factors)
+
+
 def decode(data: Array, kind: Kind) -> Array:
     """Bytes [n, whole blocks] as float32 weights [n, weights]."""
     if kind.block == 1:
         return widen(data, kind)
     blocks = data.reshape(-1, kind.size)
-    if kind.scale_kind:
-        weights = _mlx_affine(blocks, kind).weights()
+    if kind.scale_kind and kind.form:
+        weights = _mlx_affine(blocks, kind).weights() if kind.form.mode == "affine" else _mlx_floating(blocks, kind)
     elif kind.name in DECODERS:
         weights = DECODERS[kind.name](blocks).weights()
     else:

@@ -29,8 +29,10 @@ class Repacking:
 
     @property
     def is_plain_numpy(self) -> bool:
-        """Otherwise it calls the gguf package, and `quant.cpu.tracing` cannot compile it."""
-        return self.kind.name in DECODERS or self.kind.block == 1 or self.kind.scale_kind is not None
+        """Otherwise it calls the gguf package or looks codes up, and `quant.cpu.tracing` cannot compile it."""
+        if self.kind.scale_kind and self.kind.form:
+            return self.kind.form.mode == "affine" or self.form == self.kind.form
+        return self.kind.name in DECODERS or self.kind.block == 1
 
     def __call__(self, blocks: Array) -> Sequence[Array]:
         kind, form = self.kind, self.form

@@ -36,7 +36,7 @@ class Planner:
         form = kind.form
         if form is None:
             raise UnsupportedError(f"Weights of type {kind.name!r} are not supported; get another form of the model.")
-        if self.quantize and (form == DENSE or (self.quantize < form.bits and _can_decode(kind))):
+        if self.quantize and (form == DENSE or self.quantize < form.bits):
             form = Form("affine", self.quantize, 64)
         if form.mode == "affine" and columns % form.group:
             return DENSE if columns % 32 else replace(form, group=32)
@@ -130,10 +130,6 @@ class Repacker(Planner):
 
         largest, typical = zip(*self._threads.map(units, chunks), strict=True)
         return q3_k_lift(max(largest), sorted(typical)[len(typical) // 10])
-
-
-def _can_decode(kind: Kind) -> bool:
-    return not kind.scale_kind or (kind.form is not None and kind.form.mode == "affine")
 
 
 def _chunks(matrix: Matrix) -> Iterator[tuple[int, Run]]:

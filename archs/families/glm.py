@@ -9,6 +9,7 @@ from mlx_run.archs.blocks import Experts, Layer
 from mlx_run.archs.config import (
     MAX_EXPERTS,
     MAX_HEAD_SIZE,
+    MAX_LAYERS,
     SwigluConfig,
     Values,
     gguf_number,
@@ -34,7 +35,7 @@ class Settings(SwigluConfig):
     qk_nope_head_dim: int = setting(most=MAX_HEAD_SIZE)
     qk_rope_head_dim: int = setting("rope.dimension_count", most=MAX_HEAD_SIZE)
     v_head_dim: int = setting(most=MAX_HEAD_SIZE)
-    first_k_dense_replace: int = setting("leading_dense_block_count", 1, least=0)
+    first_k_dense_replace: int = setting("leading_dense_block_count", 1, least=0, most=MAX_LAYERS)
     mlp_layer_types: list[str] | None = None
     moe_intermediate_size: int = setting("expert_feed_forward_length")
     n_routed_experts: int = setting("expert_count", most=MAX_EXPERTS)
@@ -46,6 +47,7 @@ class Settings(SwigluConfig):
     n_group: int = setting("expert_group_count", 1, least=0, only=(0, 1))
     rope_interleave: bool = setting(default=True, only=(True,))
     attention_bias: bool = setting(default=False, only=(False,))
+    attention_temperature_scale: float = setting("attention.temperature_scale", 0.0, only=(0.0,))
 
     @property
     def head_size(self) -> int:
@@ -71,8 +73,10 @@ class Settings(SwigluConfig):
             "partial_rotary_factor": 1.0,
             "qk_nope_head_dim": queries // heads - gguf_number(checkpoint, "rope.dimension_count"),
             "v_head_dim": tensor_shape(checkpoint, "blk.0.attn_output.weight", "blk.0.attn_out.weight")[1] // heads,
-            "first_k_dense_replace": gguf_number(checkpoint, "leading_dense_block_count"),
-            "norm_topk_prob": is_glm if values["norm_topk_prob"] is None else values["norm_topk_prob"],
+            # llama.cpp's converter counts no dense layers if config.json lists them, as transformers 5 does.
+            "first_k_dense_replace": gguf_number(checkpoint, "leading_dense_block_count")
+            or sum(f"blk.{index}.ffn_down.weight" in checkpoint.tensors for index in range(MAX_LAYERS)),
+            "norm_topk_prob": values["norm_topk_prob"] or False,  # it writes this one only when true
             "scoring_func": {1: "softmax", 2: "sigmoid"}.get(gating, f"expert_gating_func {gating}"),
         }
 

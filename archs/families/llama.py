@@ -9,6 +9,7 @@ from mlx_run.archs.config import MAX_CONTEXT, SwigluConfig, Values, setting
 from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.rope import make_rope
 from mlx_run.quant.checkpoint import Checkpoint
+from mlx_run.quant.errors import UnsupportedError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,12 +22,19 @@ class Settings(SwigluConfig):
     @classmethod
     def from_json(cls, values: Values) -> Values:
         """A Llama has no window, whatever a fine-tuning script left in its config."""
-        return super().from_json(values) | ({"sliding_window": None} if values["model_type"] == "llama" else {})
+        kinds = values.get("layer_types")
+        windowed = {kind != "full_attention" for kind in kinds} if isinstance(kinds, list) else set()
+        if len(windowed) > 1:
+            raise UnsupportedError(
+                "This model's layer_types give only some layers a window, which mlx-run lacks; choose another model."
+            )
+        has_window = any(windowed) if windowed else values["model_type"] != "llama"
+        return super().from_json(values) | ({} if has_window else {"sliding_window": None})
 
     @classmethod
     def from_gguf(cls, checkpoint: Checkpoint) -> Values:
         return super().from_gguf(checkpoint) | {
-            "attention_bias": "blk.0.attn_q.bias" in checkpoint.tensors,
+            "partial_rotary_factor": 1.0,  # Ollama writes hidden size / heads, even where a head has another size
             "mlp_bias": "blk.0.ffn_up.bias" in checkpoint.tensors,
         }
 

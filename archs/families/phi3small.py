@@ -9,7 +9,7 @@ import numpy as np
 from mlx_run.archs import assembly
 from mlx_run.archs.binder import Binder, Name
 from mlx_run.archs.blocks import Layer, Mlp
-from mlx_run.archs.config import RotaryConfig, setting
+from mlx_run.archs.config import RotaryConfig, Values, setting
 from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.rope import Rope, make_rope
 from mlx_run.archs.specs import Activation, AttentionSpec, BlockSparsity
@@ -22,7 +22,7 @@ TRAINED_SPECIAL_TOKENS = (100257, 100261, 100262, 100263, 100266)
 class Settings(RotaryConfig):
     ff_intermediate_size: int = setting()
     hidden_act: str = setting(default="gegelu", only=("gegelu",))
-    gegelu_limit: float | None = None
+    gegelu_limit: float = 20.0
     layer_norm_epsilon: float = 1e-5
     rope_theta: float = setting(default=1e6, alias="rope_embedding_base")
     rope_position_scale: float = 1.0
@@ -30,12 +30,23 @@ class Settings(RotaryConfig):
     mup_attn_multiplier: float = 1.0
     mup_embedding_multiplier: float = 10.0
     mup_width_multiplier: float = 8.0
-    dense_attention_every_n_layers: int | None = setting(default=None, least=0)
+    dense_attention_every_n_layers: int = setting(default=2, least=0)
     blocksparse_block_size: int = setting(default=64)
     blocksparse_num_local_blocks: int = setting(default=16)
     blocksparse_vert_stride: int = setting(default=8)
     blocksparse_homo_head_pattern: bool = False
     tie_word_embeddings: bool = True
+
+    @classmethod
+    def from_json(cls, values: Values) -> Values:
+        """A null turns these off, whereas leaving them out gives the maker's default."""
+        optional = (
+            "gegelu_limit",
+            "dense_attention_every_n_layers",
+            "mup_embedding_multiplier",
+            "mup_width_multiplier",
+        )
+        return super().from_json(values) | {name: 0 for name in optional if values.get(name, 0) is None}
 
 
 def build(config: Settings, binder: Binder) -> Decoder:

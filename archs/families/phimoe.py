@@ -33,10 +33,7 @@ class Settings(SwigluConfig):
             if math.isclose(magnitude, CONVERTER_MAGNITUDE, abs_tol=1e-5):
                 magnitude = TRAINED_MAGNITUDE
             values["rope_scaling"] |= {"short_mscale": magnitude, "long_mscale": magnitude}
-        return values | {
-            "attention_bias": "blk.0.attn_q.bias" in checkpoint.tensors,
-            "lm_head_bias": "output.bias" in checkpoint.tensors,
-        }
+        return values | {"lm_head_bias": "output.bias" in checkpoint.tensors}
 
 
 def build(config: Settings, binder: Binder) -> Decoder:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from mlx_run.archs import assembly
 from mlx_run.archs.binder import Binder
 from mlx_run.archs.blocks import Experts, Mlp
-from mlx_run.archs.config import MAX_EXPERTS, Values, setting
+from mlx_run.archs.config import MAX_EXPERTS, Values, gguf_value, setting, tensor_shape
 from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.families import qwen3
 from mlx_run.archs.specs import Routing
@@ -23,7 +23,11 @@ class Settings(qwen3.Settings):
 
     @classmethod
     def from_gguf(cls, checkpoint: Checkpoint) -> Values:
-        return super().from_gguf(checkpoint) | {"norm_topk_prob": True, "mlp_only_layers": []}
+        """Ollama's converter leaves the experts' width out, and llama.cpp's the renormalising."""
+        return super().from_gguf(checkpoint) | {
+            "moe_intermediate_size": tensor_shape(checkpoint, "blk.0.ffn_down_exps.weight")[-1],
+            "norm_topk_prob": gguf_value(checkpoint, "norm_top_k_prob") is not False,
+        }
 
 
 def build(config: Settings, binder: Binder) -> Decoder:

@@ -12,8 +12,10 @@ from mlx_run.archs.config import Config, Values, gguf_number, setting, tensor_sh
 from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.specs import Activation, AttentionSpec
 from mlx_run.quant.checkpoint import Checkpoint
+from mlx_run.quant.tensors import Tensor
 
 QKV = Name("attn.c_attn", "attn_qkv")
+FIRST_QKV = "blk.0.attn_qkv.weight"
 NORMS = (Name("ln_1", "attn_norm"), Name("ln_2", "ffn_norm"))
 
 
@@ -31,9 +33,22 @@ class Settings(Config):
 
     @classmethod
     def from_gguf(cls, checkpoint: Checkpoint) -> Values:
-        """The earliest files repeat the one key and value for each head, whatever their head count says."""
-        rows = tensor_shape(checkpoint, "blk.0.attn_qkv.weight")[0]
-        return super().from_gguf(checkpoint) | {"multi_query": rows != 3 * gguf_number(checkpoint, "embedding_length")}
+        """The converter writes one key head and a width of 4 x hidden for every model, so the tensors decide."""
+        values = super().from_gguf(checkpoint)
+        hidden, heads = gguf_number(checkpoint, "embedding_length"), gguf_number(checkpoint, "attention.head_count")
+        has_one_key = tensor_shape(checkpoint, FIRST_QKV)[0] != 3 * hidden
+        return values | {
+            "multi_query": has_one_key or _repeats_one_key(checkpoint.tensors[FIRST_QKV], hidden, heads),
+            "n_inner": tensor_shape(checkpoint, "blk.0.ffn_up.weight")[0],
+        }
+
+
+def _repeats_one_key(qkv: Tensor, hidden: int, heads: int) -> bool:
+    """The earliest files hold the one key, and the one value, once for each head."""
+    if qkv.shape != (3 * hidden, hidden) or not 1 < heads <= hidden:
+        return False
+    key, last_key = (qkv.read(start, start + 1) for start in (hidden, 2 * hidden - hidden // heads))
+    return bool(np.array_equal(key, last_key))
 
 
 def build(config: Settings, binder: Binder) -> Decoder:
@@ -67,13 +82,17 @@ def build(config: Settings, binder: Binder) -> Decoder:
 
 
 def _qkv(binder: Binder, config: Settings, spec: AttentionSpec) -> Projection:
-    """Without multi-query, safetensors keep each head's query, key and value together, and GGUF does not."""
-    rows = (spec.heads + spec.slots) * spec.head_size
-    found = assembly.find_projection(binder, QKV, rows, config.hidden_size, bias=True)
+    """As all queries, all keys, all values."""
+    checkpoint, hidden, size = binder.checkpoint, config.hidden_size, spec.head_size
+    first = checkpoint.tensors.get(FIRST_QKV)
+    if config.multi_query and not (first and first.shape == (3 * hidden, hidden)):
+        return assembly.projection(binder, QKV, hidden + 2 * size, hidden, bias=True)
+    found = assembly.find_projection(binder, QKV, 3 * hidden, hidden, bias=True)
     if config.multi_query:
-        return assembly.keep_projection(binder, QKV, found)
-    by_role = np.arange(rows).reshape(spec.heads, 3, -1).swapaxes(0, 1).ravel()
-    if binder.checkpoint.is_gguf:
+        return assembly.keep_projection(binder, QKV, found.take(np.r_[: hidden + size, 2 * hidden : 2 * hidden + size]))
+    by_role = np.arange(3 * hidden).reshape(spec.heads, 3, -1).swapaxes(0, 1).ravel()
+    # transformers keeps each head's query, key and value together. The converter that claims one key head copies that.
+    if first and gguf_number(checkpoint, "attention.head_count_kv") != 1:
         assembly.keep_projection(binder, QKV, found.take(np.argsort(by_role)))
         return found
     return assembly.keep_projection(binder, QKV, found).take(by_role)
