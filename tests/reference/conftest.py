@@ -1,0 +1,1 @@
+from reference.checks import kernels  # noqa: F401

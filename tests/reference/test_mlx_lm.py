@@ -1,0 +1,119 @@
+"""Checkpoints that stock mlx-lm has quantised, and the families that only it has."""
+
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm import utils
+from reference.cases import CASES, FOREIGN, token_ids
+from reference.checks import assert_decodes_as_a_fresh_pass, assert_gives_expected, errors, logits_of
+from reference.files import case_folder, write_folder
+from support.tiny import write_tokenizer
+
+import mlx_run
+
+FAMILIES = [
+    "llama",
+    "granitemoe",
+    "phi3-window",
+    "phimoe",
+    "phi3small",
+    "starcoder",
+    "glm",
+    "qwen2",
+    "qwen3",
+    "qwen3moe",
+]
+
+
+def mixed_bits(path, module):
+    """Splits the projections that we would fuse."""
+    if path.endswith("k_proj"):
+        return False
+    return {"group_size": 32 if "down" in path else 64, "bits": (2, 3, 4, 5, 6, 8)[sum(path.encode()) % 6]}
+
+
+def quantised_by_mlx_lm(tmp_path, name, mode="affine", predicate=None):
+    """The folder, and one with the same weights as MLX decodes them."""
+    model, config = utils.load_model(case_folder(tmp_path / "source", name))
+    model.set_dtype(mx.float32)
+    model, config = utils.quantize_model(model, config, None, None, mode, quant_predicate=predicate)
+    folder = tmp_path / "quantised"
+    utils.save_model(folder, model)
+    utils.save_config(config, folder / "config.json")
+    write_tokenizer(folder)
+
+    arrays, modules = mx.load(str(folder / "model.safetensors")), dict(model.named_modules())
+    for path in [key.removesuffix(".scales") for key in arrays if key.endswith(".scales")]:
+        parts, module = (arrays.pop(f"{path}.{part}", None) for part in ("weight", "scales", "biases")), modules[path]
+        arrays[f"{path}.weight"] = mx.dequantize(*parts, module.group_size, module.bits, module.mode, dtype=mx.float32)
+    decoded = {key: np.array(array) for key, array in arrays.items()}
+    return folder, write_folder(tmp_path / "decoded", CASES[name].config, decoded)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "predicate"),
+    [
+        *((name, "affine", None) for name in FAMILIES),
+        *((name, "affine", mixed_bits) for name in ("llama", "glm", "qwen3moe")),
+        *((name, mode, None) for name in ("phimoe", "glm", "starcoder") for mode in ("mxfp4", "nvfp4")),
+        ("phimoe", "mxfp8", None),
+    ],
+)
+def test_quantised_checkpoints(tmp_path, kernels, name, mode, predicate):
+    folder, decoded = quantised_by_mlx_lm(tmp_path, name, mode, predicate)
+    assert errors(logits_of(folder), logits_of(decoded)).max() < 1e-3
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+def test_a_family_that_only_mlx_lm_has(tmp_path, name):
+    """starcoder2 has a plain cache, gemma3 a sliding window and mamba a recurrent state."""
+    model = mlx_run.load(case_folder(tmp_path, name), "float32")
+    assert_gives_expected(model, name)
+    assert_decodes_as_a_fresh_pass(model, token_ids(30))
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+def test_the_adapter_reuses_prefixes_and_drafts_without_changing_replies(tmp_path, name):
+    model = mlx_run.load(case_folder(tmp_path, name), "float32")
+
+    def reply(prompt, **options):
+        return model.generate(prompt, max_tokens=12, temperature=0, ignore_eos=True, **options)
+
+    first = token_ids(20) * 3
+    longer = [*first, *reply(first).tokens, 7, 8, 9]
+    prompts = [longer, [*first[:45], 7, 8, 9], first, longer]
+    warm = [reply(prompt) for prompt in prompts]
+    assert warm[0].stats.cached_tokens >= len(first)
+    for prompt, reused in zip(prompts, warm, strict=True):
+        model.forget()
+        assert reply(prompt, draft=False).tokens == reused.tokens
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+def test_the_adapter_keeps_concurrent_replies_apart(tmp_path, name):
+    model = mlx_run.load(case_folder(tmp_path, name), "float32")
+    prompts, options = [token_ids(25), token_ids(40)[::-1]], {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
+    together = [stream.finish().tokens for stream in [model.stream(prompt, **options) for prompt in prompts]]
+    model.forget()
+    assert together == [model.generate(prompt, **options).tokens for prompt in prompts]
+
+
+def test_the_adapter_quantises_as_it_loads(tmp_path):
+    folder = case_folder(tmp_path, "starcoder2")
+    assert 0 < np.median(errors(logits_of(folder, quantize=8), logits_of(folder))) < 0.1
+
+
+@pytest.mark.parametrize("name", ["llama", "starcoder2"])
+def test_a_repositorys_code_is_never_run(tmp_path, name):
+    code = {"model_file": "custom.py", "auto_map": {"AutoConfig": "custom.Config", "AutoTokenizer": "custom.Tokenizer"}}
+    folder, mark = case_folder(tmp_path / "model", name, **code), tmp_path / "ran"
+    (folder / "custom.py").write_text(f"open({json.dumps(str(mark))}, 'w').close()")
+    if name in FOREIGN:
+        with pytest.raises(mlx_run.Error, match=r"custom\.py") as caught:
+            mlx_run.load(folder)
+        assert "trust_remote_code" not in str(caught.value)
+    else:
+        assert_gives_expected(mlx_run.load(folder, "float32"), name)
+    assert not mark.exists()
