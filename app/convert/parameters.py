@@ -1,0 +1,106 @@
+"""A model's parameters as the arrays of an MLX folder, made a slice at a time."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+
+from mlx_run.archs.blueprint import Blueprint
+from mlx_run.quant.checkpoint import Checkpoint
+from mlx_run.quant.forms import DENSE, NVFP4, Form
+from mlx_run.quant.kinds import Kind
+from mlx_run.quant.matrices import Matrix
+from mlx_run.quant.repack import Planner, Repacker
+
+SLICE_WEIGHTS = 1 << 24
+# mlx-lm has no place for the factor that goes with Q3_K's codes. Four bits would add too much error.
+WIDER_THAN_Q3_K = Form("affine", 5, 64)
+
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+# mlx-lm cannot tie the head of these families to the embedding.
+ALWAYS_UNTIED = ("glm", "phimoe")
+# It decides between experts whose scores are close, and is the one vector that mlx-lm keeps in float32.
+ROUTER_BIAS = ".e_score_correction_bias"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    matrix: Matrix
+    form: Form
+    dtype: mx.Dtype
+    outline: dict[str, mx.array]
+    """Its arrays by name, with their shapes and types but no memory."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.outline.values())
+
+
+def stored_dtype(checkpoint: Checkpoint) -> str:
+    """The type of most weights, or of their scales."""
+    counts: Counter[str] = Counter()
+    for tensor in checkpoint.tensors.values():
+        name = (tensor.kind.scale_kind or tensor.kind).name
+        counts[{"F32": "float32", "BF16": "bfloat16"}.get(name, "float16")] += math.prod(tensor.shape)
+    return max(counts, key=counts.__getitem__, default="float16")
+
+
+class Parameters:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint, self._repacker = blueprint, _SliceRepacker(blueprint.ops, blueprint.quantize)
+        bound = dict(blueprint.ledger.bound)
+        if blueprint.family.module in ALWAYS_UNTIED:
+            bound.setdefault(HEAD, bound[EMBEDDING])
+        self.by_name = {name: self._parameter(name, matrix) for name, matrix in bound.items()}
+        self.nbytes = sum(parameter.nbytes for parameter in self.by_name.values())
+
+    @property
+    def widening(self) -> str | None:
+        """A line for the user, if some codes could not be kept."""
+        forms = [each.form for each in self.by_name.values() if any(map(_has_factor, each.matrix.kinds))]
+        if not forms or self._blueprint.quantize in range(WIDER_THAN_Q3_K.bits):
+            return None
+        return (
+            f"mlx-lm cannot express Q3_K's factor for each tensor, so those {len(forms)} tensors were written in the "
+            f"next wider form, {WIDER_THAN_Q3_K}. In mlx-run the GGUF file itself needs less memory."
+        )
+
+    def slices(self, parameter: Parameter) -> Iterator[list[mx.array]]:
+        """Consecutive rows of each of its arrays."""
+        columns = parameter.matrix.shape[-1]
+        step = max(1, SLICE_WEIGHTS // columns)
+        for run in parameter.matrix.runs:
+            for start in range(0, len(run.rows), step):
+                part = run.take(range(start, start + step))
+                rows = Matrix((len(part.rows), columns), ((part,),))
+                yield self._repacker.make(rows, parameter.form, parameter.dtype).arrays
+
+    def _parameter(self, name: str, matrix: Matrix) -> Parameter:
+        ops = self._blueprint.ops
+        form, dtype = self._form(matrix), mx.float32 if name.endswith(ROUTER_BIAS) else ops.dtype
+        arrays, module = Planner(ops).make(matrix, form, dtype).arrays, name.removesuffix(".weight")
+        outline = dict(zip((name, f"{module}.scales", f"{module}.biases"), arrays, strict=False))
+        return Parameter(matrix, form, dtype, outline)
+
+    def _form(self, matrix: Matrix) -> Form:
+        if len(matrix.shape) == 1:
+            return DENSE
+        if matrix in self._blueprint.ledger.routers:
+            (kind,) = matrix.kinds
+            return kind.form if kind.scale_kind and kind.form else DENSE
+        form = self._repacker.form(matrix)
+        assert form, "the blueprint refuses a stack of mixed forms"
+        if form == NVFP4 and any(map(_has_factor, matrix.kinds)):
+            return replace(WIDER_THAN_Q3_K, bits=min(WIDER_THAN_Q3_K.bits, self._blueprint.quantize or 8))
+        return form
+
+
+class _SliceRepacker(Repacker):
+    def _allocate(self, shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+        return self.products.allocate(shape, dtype)  # freed once written, unlike a model's weights
+
+
+def _has_factor(kind: Kind) -> bool:
+    return kind.form == NVFP4 and not kind.scale_kind
