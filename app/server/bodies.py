@@ -48,6 +48,8 @@ class TextPart(Echoed):
 
 
 def _as_parts(content: Any) -> Any:
+    if not isinstance(content, str | list):
+        raise ValueError("Input should be a string or a list of parts")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 

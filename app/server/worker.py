@@ -60,9 +60,9 @@ class Worker:
             await job.wait_for_start()
             yield job
         finally:
-            self.requests -= 1
             if job:
                 job.cancel()
+            self.requests -= 1
 
     async def call(self, name: str | None, function: Callable[[Model], Result]) -> Result:
         """Runs a short function of a model on the worker thread."""

@@ -3,6 +3,7 @@
 import gc
 import json
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from urllib.parse import urlsplit
@@ -82,19 +83,20 @@ def test_a_full_queue_is_429_until_somebody_leaves(tiny, script):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("prompt", ["a", "q" * 2000], ids=["decoding", "prefill"])
 def test_work_stops_within_a_pass_of_a_disconnect(tiny, monkeypatch, stream, prompt):
-    step, steps = Model.step, []
+    step, steps, left = Model.step, [], threading.Event()
 
     def step_until_the_client_leaves(model):
         step(model)
         steps.append(model)
         if len(steps) == 2:
-            wait_until(lambda: server.worker.requests == 0)
+            left.wait(60)
 
     monkeypatch.setattr(Model, "step", step_until_the_client_leaves)
     with running_server(tiny) as server, client_for(server) as http:
         with leaving_client(server, ENDLESS | {"prompt": prompt, "stream": stream}):
             wait_until(lambda: len(steps) == 2)
         wait_until(lambda: server.worker.requests == 0)
+        left.set()
         http.post("/v1/messages/count_tokens", json={"messages": HELLO}).raise_for_status()
     assert len(steps) == 2
 
