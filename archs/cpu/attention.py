@@ -39,9 +39,10 @@ def store(
     number: Type,
 ) -> None:
     """A token's entries start at `first + token * stride`."""
-    with loop(slots) as slot, parts(size) as part:
-        values = part.load(entries + (first + token * stride + slot * size))
-        part.store(cache.view(number) + (slot * capacity + column + token) * size, narrow(values, number))
+    with loop(slots) as slot:
+        for part in parts(size):
+            values = part.load(entries + (first + token * stride + slot * size))
+            part.store(cache.view(number) + (slot * capacity + column + token) * size, narrow(values, number))
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,8 @@ def attend_many(
             for piece in _pieces(size):
                 staged[i * padded + piece.start] = widen(piece.load(source + i * size))
 
-    with loop(QUERY_VECTORS) as side, parts(size) as part:
+    with loop(QUERY_VECTORS) as side, loop(size, step=lanes) as d:
+        part = Part(d, size, lanes)
         rows = [first_row + token + minimum(side * lanes + i, tokens - 1) for i in range(lanes)]
         for i, turned in enumerate(transpose([part.load(x + (row * stride + head * size)) for row in rows])):
             queries[(part.start + i) * QUERY_VECTORS + side] = turned * spec.scale
@@ -208,7 +210,8 @@ def attend_many(
 
     with loop(value_size) as d:
         set_rows(results, d, [[result * (1 / weight[v].value) for v, result in enumerate(row_of(results, d))]])
-    with loop(QUERY_VECTORS) as side, parts(value_size) as part:
+    with loop(QUERY_VECTORS) as side, loop(value_size, step=lanes) as d:
+        part = Part(d, value_size, lanes)
         square = transpose([results[(part.start + i) * QUERY_VECTORS + side] for i in range(lanes)])
         for i, result in enumerate(square):  # spare lanes repeat the last token
             row = first_row + token + minimum(side * lanes + i, tokens - 1)

@@ -43,7 +43,7 @@ def route(
 
     def exp_sum(values: Pointer, top: Value, is_left_out: Callable[[Value], Value] | None = None) -> Value:
         sums = Variable((F32 * target().lanes)(0))
-        with parts(size) as part:
+        for part in parts(size):
             powers = exp(part.load(values) - top)
             sums.value += part.only(where(is_left_out(part.load(logits)), 0, powers) if is_left_out else powers)
         return total(sums.value)
@@ -55,7 +55,7 @@ def route(
     def share(logit: Value) -> Value:
         return exp(logit - top) / whole if rule == "softmax" else sigmoid(logit)
 
-    with parts(size) as part:
+    for part in parts(size):
         part.store(ranking, part.load(logits))
         if rule != "sparsemixer":
             with when(bias.exists()):

@@ -13,7 +13,7 @@ from mlx_run.quant.cpu.vectors import Part, gather, parts, total
 
 def _mean(size: Value, term: Callable[[Part], Value]) -> Value:
     sums = Variable((F32 * target().lanes)(0))
-    with parts(size) as part:
+    for part in parts(size):
         sums.value += term(part)
     return total(sums.value) / size.to(F32)
 
@@ -33,7 +33,7 @@ def _normalise(x: Pointer, weight: Pointer, bias: Pointer | None, eps: Value, ou
         return deviation * deviation
 
     factor = 1 / call("llvm.sqrt", F32, _mean(size, square) + eps)
-    with parts(size) as part:
+    for part in parts(size):
         y = (part.load(x) - centre) * factor * part.load(weight)
         part.store(out, y if bias is None else y + part.load(bias))
 
@@ -56,9 +56,10 @@ def add_norm(
 ) -> None:
     """Without a branch, `summed` must be the stream."""
     start = row * size
-    with when(branch.exists()), parts(size) as part:
-        added = _plus(part.load(branch + start), part, branch_bias)
-        part.store(summed + start, fma(added, scale, part.load(stream + start)))
+    with when(branch.exists()):
+        for part in parts(size):
+            added = _plus(part.load(branch + start), part, branch_bias)
+            part.store(summed + start, fma(added, scale, part.load(stream + start)))
     _normalise(summed + start, weight, bias if centred else None, eps, out + start, size)
 
 
@@ -66,21 +67,21 @@ def add_norm(
 def activate(
     row: Int, x: Floats, size: Int, bias: Floats, limit: Float, out: Floats, out_size: Int, *, kind: str
 ) -> None:
-    def read(start: Value) -> Value:
-        part = Part(start, size, target().lanes)
+    def read(like: Part, start: Value) -> Value:
+        part = Part(start, None if like.size is None else size, like.lanes)
         return _plus(part.load(x + row * size), part, bias)
 
-    with parts(out_size) as part:
+    for part in parts(out_size):
         start = size.type(part.start)
         if kind == "swiglu":
-            gate = read(start)
-            y = gate * sigmoid(gate) * read(start + out_size)
+            gate = read(part, start)
+            y = gate * sigmoid(gate) * read(part, start + out_size)
         elif kind == "gegelu":
-            low, high = read(2 * start), read(2 * start + part.lanes)
+            low, high = read(part, 2 * start), read(part, 2 * start + part.lanes)
             gate, up = (minimum(low.pick(range(i, 2 * part.lanes, 2), high), limit) for i in range(2))
             y = gate * sigmoid(1.702 * gate) * (maximum(up, -limit) + 1)
         else:
-            z = read(start)
+            z = read(part, start)
             y = z * (normal_cdf(z) if kind == "gelu" else sigmoid(math.sqrt(8 / math.pi) * (z + 0.044715 * z * z * z)))
         part.store(out + row * out_size, y)
 
@@ -121,7 +122,7 @@ def rotate(
 @kernel
 def mix(token: Int, outputs: Floats, weights: Floats, count: Int, out: Floats, size: Int) -> None:
     """The weighted sum of a token's `count` rows."""
-    with parts(size) as part:
+    for part in parts(size):
         mixed = Variable((F32 * part.lanes)(0))
         with loop((token + 1) * count, start=token * count) as row:
             mixed.value = fma(part.load(outputs + row * size), weights[row], mixed.value)

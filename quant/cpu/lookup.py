@@ -24,7 +24,7 @@ def look_up(
 ) -> None:
     first, out = ids[token] * columns, out + token * columns
     if layout.form == DENSE:
-        with parts(columns) as part:
+        for part in parts(columns):
             part.store(out, widen(part.load(codes.view(layout.number) + first)) * factor)
         return
     with loop(columns, step=layout.unit) as column:

@@ -13,7 +13,7 @@ from mlx_run.quant.cpu.kernel import Bytes, Float, Floats, Int, Ints, Words, ker
 from mlx_run.quant.cpu.layout import Layout
 from mlx_run.quant.cpu.target import Target
 from mlx_run.quant.cpu.values import I64, Index, Pointer, Value
-from mlx_run.quant.cpu.vectors import Part, aligned, ceil_div, prefetch
+from mlx_run.quant.cpu.vectors import Part, aligned, ceil_div, parts, prefetch
 
 Array = mx.array | NDArray[Any]
 
@@ -86,14 +86,12 @@ def write_records(
     They start at a cache line, so `records` must be that much longer.
     """
     size = arithmetic.record_words
-    with loop(token_words // size) as unit:
+    for part in parts(columns, arithmetic.unit, stop=token_words // size * arithmetic.unit):
+        unit, at = part.start // arithmetic.unit, 0
         record = aligned(records) + (
             token * token_words + unit // interleaved * interleaved * size + unit % interleaved
         )
-        at = 0
-        for words in arithmetic.encode(
-            Part(unit * arithmetic.unit, columns, arithmetic.unit).load(x + token * columns)
-        ):
+        for words in arithmetic.encode(part.load(x + token * columns)):
             for piece in [words] if interleaved == 1 else [words.pick([i]) for i in range(words.lanes)]:
                 record[at * interleaved] = piece
                 at += piece.lanes

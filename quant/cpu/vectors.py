@@ -1,7 +1,6 @@
 """Operations across the lanes of a vector, and on vectors that end early."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -90,7 +89,8 @@ class Part:
     """`lanes` elements from `start` on, of an array that has `size`. Those past its end are not touched."""
 
     start: Index
-    size: Index
+    size: Index | None
+    """None if it is known to be large enough."""
     lanes: int
 
     def load(self, array: Pointer) -> Value:
@@ -122,14 +122,17 @@ class Part:
                 padded[0] = value
                 self._copy(array + self.start, padded)
 
-    def only(self, value: Value, otherwise: float = 0) -> Value:
-        """The value in the lanes that exist."""
-        return where(self._mask(), value, otherwise)
+    def only(self, value: Value) -> Value:
+        """The value in the lanes that exist, and 0 in the others."""
+        return value if self._is_whole() else where(self._mask(), value, 0)
 
     def _is_whole(self) -> bool:
-        return isinstance(self.start, int) and isinstance(self.size, int) and self.start + self.lanes <= self.size
+        if isinstance(self.start, int) and isinstance(self.size, int):
+            return self.start + self.lanes <= self.size
+        return self.size is None
 
     def _count(self) -> Value:
+        assert self.size is not None
         return minimum(maximum(I64(self.size) - self.start, 0), self.lanes)
 
     def _mask(self) -> Value:
@@ -139,8 +142,14 @@ class Part:
         call("llvm.memcpy", None, destination, source, self._count() * (source.element.bits // 8), BOOL(0))
 
 
-@contextmanager
-def parts(size: Index) -> Iterator[Part]:
-    """A loop over an array, a register at a time."""
-    with loop(size, step=target().lanes) as start:
-        yield Part(start, size, target().lanes)
+def parts(size: Index, lanes: int = 0, stop: Index | None = None) -> Iterator[Part]:
+    """A loop over an array, by default a register at a time. The body is written twice: for whole parts, and the rest.
+
+    With `stop`, empty parts follow up to there.
+    """
+    lanes = lanes or target().lanes
+    whole = size // lanes * lanes
+    with loop(whole, step=lanes) as start:
+        yield Part(start, None, lanes)
+    with loop(size if stop is None else stop, start=whole, step=lanes) as start:
+        yield Part(start, size, lanes)
