@@ -67,7 +67,7 @@ class _Parser(MarkdownIt):
         return bool(_OUTSIDE_LINK.match(url))
 
 
-_PARSER = _Parser("commonmark", {"html": False, "breaks": True}, renderer_cls=_Renderer)
+_PARSER = _Parser("commonmark", {"html": False, "breaks": True, "maxNesting": 100}, renderer_cls=_Renderer)
 _PARSER.enable(["table", "strikethrough"]).use(keep_notation)
 
 

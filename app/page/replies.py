@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mlx_run.app.engine.stream import Stream
     from mlx_run.app.model import Model
 
-UPDATE_SECONDS = 0.1
+UPDATE_SECONDS = 0.15
 """Each update costs the browser a frame, which it takes from the model."""
 FIRST_WORD_SECONDS = 0.02
 log = logging.getLogger(__name__)

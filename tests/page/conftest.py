@@ -13,7 +13,7 @@ from mlx_run.app.server.secret import page_secret
 expect.set_options(timeout=30_000)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def browser():
     """Not for the whole session: Playwright keeps an event loop running, which other tests could not use."""
     if not chromium_path():

@@ -11,6 +11,7 @@ import { currentSettings, showSettings } from "./settings.js";
 import { markCurrent, refreshSidebar } from "./sidebar.js";
 import { remember } from "./storage.js";
 
+const FIGURES_MILLISECONDS = 700;
 const EMPTY = { id: null, start: 0, messages: [], reply: null, figures: null };
 const messages = $("messages");
 let current = EMPTY;
@@ -69,12 +70,16 @@ async function followReply(id, signal) {
   const start = messages.children.length;
   const live = new LiveAnswer();
   let notices = [];
+  let figuresDue = 0;
   let savedAs;
   messages.append(live.node);
   announce("Writing a reply");
   for await (const event of events(`conversations/${id}/reply`, signal)) {
     live.apply(event);
-    if (event.figures) showFigures(event.figures);
+    if (event.figures && performance.now() >= figuresDue) {
+      showFigures(event.figures);
+      figuresDue = performance.now() + FIGURES_MILLISECONDS;
+    }
     if (event.notices) notices = event.notices.map((text) => element("p.notice", {}, text));
     if (event.notices) live.node.prepend(...notices);
     savedAs = event.end;

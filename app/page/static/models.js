@@ -3,7 +3,7 @@
 import { request } from "./api.js";
 import { $, announce, element, icon, popover, pushButton } from "./dom.js";
 import { arrowThrough } from "./keys.js";
-import { reporting } from "./problems.js";
+import { reporting, worded } from "./problems.js";
 import { recall, remember } from "./storage.js";
 
 const POLL_MILLISECONDS = 400;
@@ -14,8 +14,8 @@ let poll;
 
 const usable = (name) => library.installed.some((model) => model.name === name && !model.problem);
 export const chosenModel = () => chosen;
-/** Without its publisher, for which the panel has no room. */
-export const modelTitle = (name) => name.split("/").at(-1);
+/** Without its publisher or extension, for which the panel has no room. */
+export const modelTitle = (name) => name.split("/").at(-1).replace(/\.gguf$/i, "");
 
 /** Keeps the present choice if `name` is not on this computer. */
 export function chooseModel(name) {
@@ -32,7 +32,7 @@ function pick(name) {
 function about(model, ...details) {
   const warning = model.problem ?? (!model.fits && "Too large for this computer’s memory");
   const name = element("span.name.line", { title: model.name }, model.title ?? modelTitle(model.name));
-  return element("span.about", {}, name, ...details, warning && element("span.faint.warning", {}, warning));
+  return element("span.about", {}, name, ...details, warning && element("span.faint.warning", {}, ...worded(warning)));
 }
 
 function installedRow(model) {
@@ -53,7 +53,7 @@ function suggestedRow(model, index) {
   const details = download.running
     ? [element("progress", { "aria-label": `Downloading ${model.name}` }), element("span.faint.amount")]
     : [element("span.faint", {}, model.description), element("span.faint", {}, model.detail)];
-  if (download.error) details.push(element("span.faint.warning", { role: "alert" }, download.error));
+  if (download.error) details.push(element("span.faint.warning", { role: "alert" }, ...worded(download.error)));
   const label = download.running ? "Cancel" : download.error ? "Retry" : "Get";
   const action = download.running ? () => cancelDownload() : () => startDownload(model.name);
   const button = pushButton(label, action, !chosen && !index && !download.running ? ".primary" : "");

@@ -2,11 +2,13 @@
 
 import { $, element, icon, pushButton } from "./dom.js";
 
-/** `ways` maps a button's label to its action. Text between backticks is a command. */
+/** The nodes of a message, in which text between backticks is a command. */
+export const worded = (message) => message.split("`").map((part, i) => (i % 2 ? element("code", {}, part) : part));
+
+/** `ways` maps a button's label to its action. */
 export function problem(message, ways) {
-  const words = message.split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));
   const buttons = Object.entries(ways).map(([label, action]) => pushButton(label, action));
-  const body = element("div", {}, element("p", {}, ...words), element("div.buttons", {}, ...buttons));
+  const body = element("div", {}, element("p", {}, ...worded(message)), element("div.buttons", {}, ...buttons));
   return element("div.problem", {}, icon("warning"), body);
 }
 
