@@ -1,20 +1,28 @@
 """`Ops` by compiled kernels. A decoding step evaluates no MLX graph, which would cost more than most kernels do."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_run.archs.cpu import attention, rowwise
+from mlx_run.archs.cpu import attention, few_queries, many_queries, rowwise
 from mlx_run.archs.cpu import routing as routers
 from mlx_run.archs.ops import SWIGLU, Ops
 from mlx_run.archs.specs import Activation, AttentionSpec, Branch, Norm, Rotation, Routing, Span
+from mlx_run.quant.cpu.launcher import Launch
 from mlx_run.quant.cpu.layout import NUMBER_TYPES
 from mlx_run.quant.cpu.memory import output
 from mlx_run.quant.cpu.plans import Array
 from mlx_run.quant.cpu.products import CpuProducts, width
+from mlx_run.quant.cpu.target import Target
+from mlx_run.quant.cpu.tiled import MAX_TOKENS
+from mlx_run.quant.cpu.vectors import ceil_div
 from mlx_run.quant.packed import Fused, host_bytes
+
+# Larger arrays would leave the processor's cache, and malloc would get fresh pages for each.
+HIDDEN_BYTES = 12 << 20
 
 
 class CpuOps(CpuProducts, Ops):
@@ -35,8 +43,11 @@ class CpuOps(CpuProducts, Ops):
 
     def mlp(self, x: mx.array, up: Fused, up_bias: mx.array | None, activation: Activation, down: Fused) -> mx.array:
         tokens, ups, downs = x.shape[0], self.operands(up), self.operands(down)
-        hidden = self.product(x, ups, np.empty((tokens, width(ups)), np.float32))
-        return self.product(self._activate(hidden, activation, up_bias), downs, output(tokens, width(downs)))
+        out = output(tokens, width(downs))
+        for rows, results in _in_pieces(x, out, HIDDEN_BYTES // (4 * width(ups))):
+            hidden = self.product(rows, ups, np.empty((rows.shape[0], width(ups)), np.float32))
+            self.product(self._activate(hidden, activation, up_bias), downs, results)
+        return out
 
     def _activate(self, x: Array, activation: Activation, bias: mx.array | None) -> Array:
         rows, size = x.shape
@@ -80,27 +91,19 @@ class CpuOps(CpuProducts, Ops):
     def attend(
         self, x: mx.array, spans: Sequence[Span], spec: AttentionSpec, entries: mx.array | None = None
     ) -> mx.array:
-        (tokens, held, size), target, number = x.shape, self.target, NUMBER_TYPES[self.dtype]
-        out, row = output(tokens, spec.heads * (spec.latent or size)), 0
-        source, stride, offset = (
-            (x, held * size, spec.heads * size) if entries is None else (entries, spec.slots * size, 0)
-        )
+        (tokens, heads, size), row = x.shape, 0
+        x_size, out_size = heads * size, spec.heads * (spec.latent or size)
+        out = output(tokens, out_size)
+        source, skip, stride = (x, spec.heads * size, x_size) if entries is None else (entries, 0, spec.slots * size)
         for span in spans:
-            cache, first, count = span.cache.entries, span.cache.first, span.count
-            capacity, column = cache.shape[1], span.start - first
-            if not 0 <= column <= capacity - count:
+            cache, count = span.cache, span.count
+            capacity = cache.entries.shape[1]
+            if not 0 <= span.start - cache.first <= capacity - count:
                 raise IndexError("the cache has no room for this span")
-            attention.store(target, number=number)(
-                count, source, stride, offset + row * stride, spec.slots, size, cache, capacity, column
-            )
-            tile, queries = attention.QUERY_VECTORS * target.lanes, count * spec.heads // spec.kv_heads
-            if count > tile // 2:
-                kernel, tasks = attention.attend_many(target, spec=spec, number=number), spec.heads * -(-count // tile)
-            else:
-                together = queries if queries < 3 else 4
-                kernel = attention.attend_few(target, spec=spec, number=number, together=together)
-                tasks = spec.kv_heads * -(-queries // together)
-            kernel(tasks, x, held * size, out, row, count, cache, capacity, first, span.start)
+            held = (cache.entries, capacity, cache.first, span.start, count)
+            store, attend, tasks = _attention_kernels(self.target, spec, self.dtype, count)
+            store(count, source, skip + row * stride, stride, *held)
+            attend(tasks, x, row * x_size, x_size, out, row * out_size, out_size, *held)
             row += count
         return out
 
@@ -108,6 +111,25 @@ class CpuOps(CpuProducts, Ops):
         rows = np.asarray(x)
         indices = np.stack([_best_first(-row, min(count, len(row))) for row in rows])
         return mx.array(np.take_along_axis(rows, indices, axis=1)), mx.array(indices.astype(np.uint32))
+
+
+@lru_cache(maxsize=256)
+def _attention_kernels(target: Target, spec: AttentionSpec, dtype: mx.Dtype, tokens: int) -> tuple[Launch, Launch, int]:
+    """The kernel that stores a span's entries, the one that attends, and its number of tasks."""
+    settings, tile = {"spec": spec, "number": NUMBER_TYPES[dtype]}, many_queries.VECTORS * target.lanes
+    store, queries = attention.store(target, **settings), tokens * spec.heads // spec.kv_heads
+    if tokens > tile // 2:
+        return store, many_queries.attend(target, **settings), spec.heads * ceil_div(tokens, tile)
+    together = queries if queries <= 2 else few_queries.MAX_TOGETHER
+    return store, few_queries.attend(target, **settings, together=together), spec.kv_heads * ceil_div(queries, together)
+
+
+def _in_pieces(x: mx.array, out: mx.array, most: int) -> Iterable[tuple[Array, Array]]:
+    """Rows of both, about `most` at a time."""
+    pieces = ceil_div(x.shape[0], max(most, MAX_TOKENS))
+    if pieces == 1:
+        return [(x, out)]
+    return zip(np.array_split(np.asarray(x), pieces), np.array_split(np.asarray(out), pieces), strict=True)
 
 
 def _best_first(costs: Any, count: int) -> Any:

@@ -8,7 +8,7 @@ from mlx_run.quant.cpu.control import Variable, loop, when
 from mlx_run.quant.cpu.kernel import Float, Floats, Int, kernel
 from mlx_run.quant.cpu.numbers import normal_cdf, sigmoid
 from mlx_run.quant.cpu.values import F32, Pointer, Value, call, fma, maximum, minimum
-from mlx_run.quant.cpu.vectors import Part, gather, parts, total
+from mlx_run.quant.cpu.vectors import Part, gather, parts, pieces, total
 
 
 def _mean(size: Value, term: Callable[[Part], Value]) -> Value:
@@ -104,16 +104,15 @@ def rotate(
     """The first `turning` heads turn, after an RMSNorm of their first `normed` numbers if there is a weight."""
     places = memoryview(partners).cast("I").tolist()
     size, lanes = len(places), target().lanes
-    pieces = [Part(start, size, lanes) for start in range(0, size, lanes)]
     with loop(heads) as head:
         source, result = (array + (token * heads + head) * size for array in (x, out))
-        for piece in pieces:
+        for piece in pieces(size):
             piece.store(result, piece.load(source))
         with when(head < turning):
             with when(weight.exists()):
                 _normalise(source, weight + head * normed, None, eps, result, normed)
-            values = [piece.load(result) for piece in pieces]
-            for i, piece in enumerate(pieces):
+            values = [piece.load(result) for piece in pieces(size)]
+            for i, piece in enumerate(pieces(size)):
                 partner = gather(values, places[i * lanes : (i + 1) * lanes])
                 turned = fma(values[i], piece.load(cos + token * size), partner * piece.load(sin + token * size))
                 piece.store(result, turned)

@@ -34,6 +34,13 @@ def stack(element: Type, count: int = 1) -> Pointer:
     return Pointer(element, name)
 
 
+def zeroed_stack(element: Type, count: int) -> Pointer:
+    array = stack(element, count)
+    with loop(count) as i:
+        array[i] = 0
+    return array
+
+
 class Variable:
     """A value that changes in a loop or a branch. LLVM keeps it in a register."""
 

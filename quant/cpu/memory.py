@@ -50,7 +50,7 @@ def output(*shape: int, dtype: type = np.float32) -> mx.array:
 
 
 class Arena:
-    """Zeroed memory in huge pages, where the system has them. It counts once written to, and goes with its last array."""
+    """Zeros in huge pages, where the system has them. They take memory once written to, until the last array goes."""
 
     def __init__(self, nbytes: int) -> None:
         self._lines = _uninitialised(((nbytes + HUGE_PAGE + mmap.PAGESIZE) // CACHE_LINE, CACHE_LINE // 4))

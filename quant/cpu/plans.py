@@ -85,12 +85,10 @@ def write_records(
 
     They start at a cache line, so `records` must be that much longer.
     """
-    size = arithmetic.record_words
+    size, first = arithmetic.record_words, aligned(records) + token * token_words
     for part in parts(columns, arithmetic.unit, stop=token_words // size * arithmetic.unit):
         unit, at = part.start // arithmetic.unit, 0
-        record = aligned(records) + (
-            token * token_words + unit // interleaved * interleaved * size + unit % interleaved
-        )
+        record = first + (unit // interleaved * interleaved * size + unit % interleaved)
         for words in arithmetic.encode(part.load(x + token * columns)):
             for piece in [words] if interleaved == 1 else [words.pick([i]) for i in range(words.lanes)]:
                 record[at * interleaved] = piece

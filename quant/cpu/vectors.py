@@ -142,6 +142,11 @@ class Part:
         call("llvm.memcpy", None, destination, source, self._count() * (source.element.bits // 8), BOOL(0))
 
 
+def pieces(size: int) -> list[Part]:
+    """The registers that an array of a known size fills."""
+    return [Part(start, size, target().lanes) for start in range(0, size, target().lanes)]
+
+
 def parts(size: Index, lanes: int = 0, stop: Index | None = None) -> Iterator[Part]:
     """A loop over an array, by default a register at a time. The body is written twice: for whole parts, and the rest.
 
