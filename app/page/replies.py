@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
     from mlx_run.app.engine.stream import Stream
     from mlx_run.app.model import Model
 
-UPDATE_SECONDS = 0.15
-"""Each update costs the browser a frame, which it takes from the model."""
+UPDATE_SECONDS = 0.1 if sys.platform == "darwin" else 0.25
+"""Each update costs the browser a frame. Where the model runs on the CPU, that time is taken from it."""
 FIRST_WORD_SECONDS = 0.02
 log = logging.getLogger(__name__)
 
