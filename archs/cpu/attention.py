@@ -1,5 +1,6 @@
 """What the two attention kernels share. Both keep a running softmax over blocks of keys, never length x length."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -77,7 +78,7 @@ class Cache:
         is_seen = Variable(BOOL(0))
         with loop(position + length, start=position) as key:
             for head, query in queries:
-                is_seen.value |= fold(self.visible(head, query, key), Value.__or__)
+                is_seen.value |= fold(self.visible(head, query, key), operator.or_)
         return is_seen.value
 
 

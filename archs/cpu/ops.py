@@ -58,7 +58,7 @@ class CpuOps(CpuProducts, Ops):
     def rotate(self, x: mx.array, rotation: Rotation, heads: int, norm: Norm | None = None) -> mx.array:
         out, (tokens, all_heads, _) = output(*x.shape), x.shape
         normalising = (None, 0, 0) if norm is None else (norm.weight, norm.weight.shape[-1], norm.eps)
-        kernel = rowwise.rotate(self.target, partners=bytes(memoryview(rotation.partners)))
+        kernel = rowwise.rotate(self.target, partners=host_bytes(rotation.partners).tobytes())
         kernel(tokens, x, rotation.cos, rotation.sin, *normalising, out, all_heads, heads)
         return out
 
@@ -75,8 +75,8 @@ class CpuOps(CpuProducts, Ops):
         (tokens, count), ups, downs = chosen.shape, self.operands(gate_up), self.operands(down)
         size = width(downs)
         hidden = self.product(x, ups, np.empty((tokens * count, width(ups)), np.float32), matrix_of=chosen)
-        hidden = self._activate(hidden, SWIGLU, None)
-        outputs = self.product(hidden, downs, np.empty((tokens * count, size), np.float32), matrix_of=chosen)
+        active = self._activate(hidden, SWIGLU, None)
+        outputs = self.product(active, downs, np.empty((tokens * count, size), np.float32), matrix_of=chosen)
         out = output(tokens, size)
         rowwise.mix(self.target)(tokens, outputs, weights, count, out, size)
         return out

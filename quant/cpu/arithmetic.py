@@ -61,8 +61,8 @@ class Arithmetic:
             for record, row in zip(records, partials, strict=True):
                 word = record[step].stretch(lanes)
                 row[:] = [self.accumulate(*pair, word) for pair in zip(row, operands, strict=True)]
-        for record, partial_row, row in zip(records, partials, sums, strict=True):
-            for unit, partial, running in zip(units, partial_row, row, strict=True):
+        for record, row, variables in zip(records, partials, sums, strict=True):
+            for unit, partial, running in zip(units, row, variables, strict=True):
                 running.value = self.finish(running.value, partial, unit.scaling, record)
 
     def operand(self, words: list[Value], scaling: list[Value], step: int) -> Value:
@@ -135,7 +135,7 @@ class ByteArithmetic(Arithmetic):
         if not self._codes_in_byte:
             return _spread(bits_from(words, 4 * bits * step, 4 * bits), bits)
         word, place = divmod(step, self._codes_in_byte)
-        codes = (words[word] >> (place * bits)) & ((2**bits - 1) * _EACH_BYTE)
+        codes = (words[word] >> (place * bits)) & (((1 << bits) - 1) * _EACH_BYTE)
         if self._is_affine:
             return codes
         table = U8.of(_E2M1_BYTES * (codes.lanes // 4))
@@ -165,8 +165,8 @@ def _spread(four: Value, bits: int) -> Value:
     """Four codes, from the lowest bits of each lane to a byte each."""
     if target().has_avx512 and target().has("avx512vbmi"):
         offsets = U8.of([lane % 2 * 32 + byte * bits for lane in range(four.lanes) for byte in range(4)])
-        return (call(_x86("pmultishift.qb"), offsets.type, offsets, four.view(U8)) & (2**bits - 1)).view(U32)
-    two, one = 2 ** (2 * bits) - 1, (2**bits - 1) * 0x10001
+        return (call(_x86("pmultishift.qb"), offsets.type, offsets, four.view(U8)) & ((1 << bits) - 1)).view(U32)
+    two, one = (1 << 2 * bits) - 1, ((1 << bits) - 1) * 0x10001
     twos = (four & two) | ((four << (16 - 2 * bits)) & (two << 16))
     return (twos & one) | ((twos << (8 - bits)) & (one << 8))
 

@@ -6,7 +6,7 @@ import math
 import mmap
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -34,8 +34,7 @@ def _uninitialised(shape: tuple[int, ...]) -> mx.array:
     file = _HeaderOnly()
     np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
     file.seek(0)
-    array: Any = mx.load(file, format="npy")
-    return array  # type: ignore[no-any-return]
+    return cast(mx.array, mx.load(file, format="npy"))
 
 
 @lru_cache(maxsize=64)

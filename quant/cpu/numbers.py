@@ -57,7 +57,7 @@ def narrow(x: Value, element: Type) -> Value:
 
 
 def _drop_bits(bits: Value, count: int) -> Value:
-    return (bits + ((bits >> count) & 1) + (2 ** (count - 1) - 1)) >> count
+    return (bits + ((bits >> count) & 1) + ((1 << (count - 1)) - 1)) >> count
 
 
 def nearest(x: Value) -> Value:

@@ -53,10 +53,10 @@ class Traced(NDArrayOperatorsMixin):
 
     def flat(self, shape: Sequence[int] | None = None) -> Value:
         """The elements in order, broadcast to `shape`."""
-        return self._vector.pick(np.broadcast_to(self._places, shape or self.shape).flat)
+        return self._vector.pick(np.broadcast_to(self._places, shape or self.shape).ravel().tolist())
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return len(self._places)
 
     def __getitem__(self, index: Any) -> "Traced":
         return Traced(self._vector, self.dtype, self._places[index])
@@ -83,9 +83,10 @@ class Traced(NDArrayOperatorsMixin):
 
     def _fold(self, combine: np.ufunc, axis: int) -> "Traced":
         assert axis == -1 and self.shape[-1].bit_count() == 1
-        half = self.shape[-1] // 2
-        folded: Any = combine(self[..., :half], self[..., half:])._fold(combine, axis) if half else self[..., 0]
-        return folded  # type: ignore[no-any-return]
+        folded = self
+        while half := folded.shape[-1] // 2:
+            folded = self.__array_ufunc__(combine, "__call__", folded[..., :half], folded[..., half:])
+        return folded[..., 0]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> "Traced":
         traced = [each for each in inputs if isinstance(each, Traced)]
@@ -96,9 +97,8 @@ class Traced(NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> "Traced":
         assert function is np.concatenate
-        vectors, places = [each.flat() for each in arguments[0]], []
-        for each, vector in zip(arguments[0], vectors, strict=True):
-            places.append(np.arange(vector.lanes).reshape(each.shape) + len(places) * vector.lanes)
+        vectors = [each.flat() for each in arguments[0]]
+        places = list(np.arange(len(vectors) * vectors[0].lanes).reshape(-1, *arguments[0][0].shape))
         while len(vectors) > 1:  # recipes join a power of two of equal parts
             vectors = [a.pick(range(2 * a.lanes), b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
         return Traced(vectors[0], self.dtype, np.concatenate(places, **options))
