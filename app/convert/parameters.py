@@ -15,8 +15,8 @@ from mlx_run.quant.matrices import Matrix
 from mlx_run.quant.repack import Planner, Repacker
 
 SLICE_WEIGHTS = 1 << 24
-# mlx-lm has no place for the factor that goes with Q3_K's codes. Four bits would add too much error.
-WIDER_THAN_Q3_K = Form("affine", 5, 64)
+# mlx-lm has no place for the factor that goes with Q3_K's codes. Five bits cost 4% in perplexity.
+WIDER_THAN_Q3_K = Form("affine", 6, 64)
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 # mlx-lm cannot tie the head of these families to the embedding.

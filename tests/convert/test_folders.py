@@ -96,16 +96,19 @@ def test_q3_k_is_widened_and_that_is_said(tmp_path):
     source, out = write_k_quant(tmp_path / "in.gguf", WIDE, "Q3_K_S"), tmp_path / "out"
     [notice] = convert(source, out).notices
     assert "Q3_K" in notice
-    assert "5-bit group 64" in notice
+    assert "6-bit group 64" in notice
     stored = next(each for each in gguf.GGUFReader(source).tensors if each.name == "blk.1.ffn_up.weight")
     wanted, arrays = gguf.dequantize(stored.data, stored.tensor_type).reshape(-1, 64), arrays_in(out)
     parts = (arrays[f"model.layers.1.mlp.up_proj.{part}"] for part in ("weight", "scales", "biases"))
     got = np.array(
-        mx.dequantize(*(part if part.dtype == mx.uint32 else part.astype(mx.float32) for part in parts), 64, 5)
+        mx.dequantize(*(part if part.dtype == mx.uint32 else part.astype(mx.float32) for part in parts), 64, 6)
     )
-    half_steps = np.ptp(wanted, axis=1, keepdims=True) / 31 / 2
+    half_steps = np.ptp(wanted, axis=1, keepdims=True) / 63 / 2
     assert (np.abs(got.reshape(-1, 64) - wanted) <= 1.01 * half_steps).all()
     assert errors(mlx_lm_logits(out), logits_of(out)).max() < 1e-3
+
+    assert not convert(source, tmp_path / "narrower", quantize=4).notices
+    assert config_of(tmp_path / "narrower")["quantization"]["bits"] == 4
 
 
 @pytest.mark.parametrize("name", ["llama", "phimoe", "phi3small", "starcoder", "glm", "granitemoe"])
