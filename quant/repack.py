@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, starmap
+from typing import TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -20,6 +21,9 @@ from mlx_run.quant.products import Products
 from mlx_run.quant.recipes import Repacking, q3_k_lift
 
 CHUNK_WEIGHTS = 1 << 19
+THREADS = os.cpu_count() or 1
+
+Result = TypeVar("Result")
 
 _DTYPES = {F32: mx.float32, F16: mx.float16, BF16: mx.bfloat16}
 
@@ -90,7 +94,7 @@ class Repacker(Planner):
     ) -> None:
         super().__init__(products, quantize)
         self._report = report
-        self._threads = ThreadPoolExecutor(os.cpu_count(), "repack")
+        self._threads = ThreadPoolExecutor(THREADS, "repack")
 
     def vector(self, parts: Sequence[Matrix], dtype: mx.Dtype = mx.float32, rows: int | None = None) -> mx.array:
         values = np.concatenate([part.floats() for part in parts])
@@ -104,7 +108,7 @@ class Repacker(Planner):
         mx.eval(packed.arrays)
         outputs = [host_bytes(array).reshape(math.prod(matrix.shape[:-1]), -1) for array in packed.arrays]
         chunks = list(_chunks(matrix))
-        lift = self._lift([chunk for _, chunk in chunks]) if form == NVFP4 else 1.0
+        lift = self._lift(chunks) if form == NVFP4 else 1.0
         number_kind = next(kind for kind, kind_dtype in _DTYPES.items() if kind_dtype == dtype)
 
         def fill(row: int, chunk: Run) -> None:
@@ -114,21 +118,27 @@ class Repacker(Planner):
             with np.errstate(all="ignore"):  # a damaged scale shows later, as logits that are not finite
                 self.products.repack(recipe, blocks, [out[row : row + len(chunk.rows)].ravel() for out in outputs])
 
-        spread = self._threads.map if len(chunks) > 1 else map
-        list(spread(fill, *zip(*chunks, strict=True)))
+        self._map(fill, chunks)
         self._report(self.nbytes)
         return replace(packed, factor=1 / lift)
 
-    def _lift(self, chunks: list[Run]) -> float:
-        if any(chunk.tensor.kind.scale_kind for chunk in chunks):
+    def _map(self, work: Callable[[int, Run], Result], chunks: list[tuple[int, Run]]) -> list[Result]:
+        """Each thread takes one stretch of the chunks, so that no two fault in the same huge page."""
+        size = math.ceil(len(chunks) / THREADS)
+        stretches = [chunks[start : start + size] for start in range(0, len(chunks), size)]
+        spread = self._threads.map if len(stretches) > 1 else map
+        return [result for results in spread(lambda each: list(starmap(work, each)), stretches) for result in results]
+
+    def _lift(self, chunks: list[tuple[int, Run]]) -> float:
+        if any(chunk.tensor.kind.scale_kind for _, chunk in chunks):
             return 1.0
 
-        def units(chunk: Run) -> tuple[float, float]:
+        def units(_: int, chunk: Run) -> tuple[float, float]:
             sizes = np.abs(q3_k_units(chunk.read().reshape(-1, chunk.tensor.kind.size)))
             used = sizes[sizes != 0]
-            return (float(used.max()), float(np.median(used))) if used.size else (0.0, np.inf)
+            return (float(used.max()), float(np.sort(used)[used.size // 2])) if used.size else (0.0, np.inf)
 
-        largest, typical = zip(*self._threads.map(units, chunks), strict=True)
+        largest, typical = zip(*self._map(units, chunks), strict=True)
         return q3_k_lift(max(largest), sorted(typical)[len(typical) // 10])
 
 

@@ -19,9 +19,9 @@ MAX_TOGETHER = 4
 _AHEAD = 2048  # numbers
 
 
-def _read(entries: Pointer, size: int, wanted: list[Part], index: Value) -> list[Value]:
+def _read(entries: Pointer, size: int, wanted: list[Part], once: bool, index: Value) -> list[Value]:
     entry = entries + index * size
-    prefetch(entry + wanted[0].start + _AHEAD, len(wanted) * wanted[0].lanes * entries.element.nbytes)
+    prefetch(entry + wanted[0].start + _AHEAD, len(wanted) * wanted[0].lanes * entries.element.nbytes, once)
     return [widen(piece.load(entry)) for piece in wanted]
 
 
@@ -63,11 +63,12 @@ def attend(task: Int, x: Rows, out: Rows, held: Held, *, spec: AttentionSpec, nu
     # Spare queries repeat the last.
     places = [minimum(task % tasks * together + i, held.tokens * sharing - 1) for i in range(together)]
     queries = [_Query(cache, x, slot * sharing + place % sharing, place // sharing) for place in places]
+    once = together < MAX_TOGETHER  # then no other task reads these keys
     seers = [(query.head, query.position) for query in queries]
 
     with cache.blocks(2 * target().lanes, queries[0].position, queries[-1].position + 1, seers) as (first, count):
         with loop(count) as index:
-            key = _read(cache.key(slot, first), size, pieces(size), index)
+            key = _read(cache.key(slot, first), size, pieces(size), once, index)
             for query in queries:
                 query.meet(index, key)
         fading = [query.weigh(first, count) for query in queries]
@@ -79,7 +80,7 @@ def attend(task: Int, x: Rows, out: Rows, held: Held, *, spec: AttentionSpec, nu
                 [[row[i] * factor for i in range(len(wanted))] for row, factor in zip(results, fading, strict=True)],
                 count,
                 lambda index: [query.shares[index] for query in queries],
-                partial(_read, cache.value(slot, first), size, wanted),
+                partial(_read, cache.value(slot, first), size, wanted, once),
             )
             for row, values in zip(results, sums, strict=True):
                 for i, value in enumerate(values):

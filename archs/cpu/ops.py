@@ -135,4 +135,7 @@ def _in_pieces(x: mx.array, out: mx.array, most: int) -> Iterable[tuple[Array, A
 def _best_first(costs: Any, count: int) -> Any:
     """The first `count` of a stable sort, without sorting the rest."""
     candidates = np.flatnonzero(~(costs > np.partition(costs, count - 1)[count - 1]))
-    return candidates[np.argsort(costs[candidates], kind="stable")[:count]]
+    # NumPy's fast sort is not stable, so each key is a cost, as an integer of the same order, and then its index.
+    bits = np.where(np.isnan(chosen := costs[candidates]), np.float32(np.nan), chosen + 0).view(np.int32)
+    keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).astype(np.int64) << 32 | candidates
+    return np.sort(keys)[:count] & 0xFFFFFFFF

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from mlx_run.quant.cpu.layout import Layout
 from mlx_run.quant.cpu.plans import Array, make_plan, regular_plan, write_records
 from mlx_run.quant.cpu.target import Target
 from mlx_run.quant.cpu.vectors import CACHE_LINE, ceil_div
-from mlx_run.quant.packed import Packed, host_bytes
+from mlx_run.quant.packed import Packed
 
 
 class _Method(NamedTuple):
@@ -34,7 +34,7 @@ class Operand:
         *stack, self.rows, self._columns = weight.shape
         self._matrices, self._factor, self._target = math.prod(stack), weight.factor, target
         self._row_bytes = weight.nbytes // (self._matrices * self.rows)
-        self._arrays = [*map(host_bytes, weight.arrays), None, None][:3]
+        self._arrays = [*(memoryview(cast(Any, array)) for array in weight.arrays), None, None][:3]
         self._arithmetic = choose_arithmetic(Layout.of(weight), target, rounds)
 
     @cached_property

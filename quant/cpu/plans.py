@@ -46,11 +46,11 @@ class Product(NamedTuple):
     def scaling(self, layout: Layout) -> list[Pointer]:
         return [array.view(layout.number) for array in (self.scales, self.biases)[: layout.scaling_arrays]]
 
-    def prefetch(self, layout: Layout, first: Value, count: int) -> None:
+    def prefetch(self, layout: Layout, first: Value, count: int, once: bool = False) -> None:
         """Of weights, counted through the whole stack."""
-        prefetch(self.codes + first * layout.bits // 8, count * layout.bits // 8)
+        prefetch(self.codes + first * layout.bits // 8, count * layout.bits // 8, once)
         for array in self.scaling(layout):
-            prefetch(array + first // layout.form.group, count // layout.form.group * layout.number.nbytes)
+            prefetch(array + first // layout.form.group, count // layout.form.group * layout.number.nbytes, once)
 
     def task(self, number: Value) -> "Task":
         tasks = ceil_div(self.rows, self.task_rows)

@@ -43,7 +43,7 @@ def _multiply(task: Task, arithmetic: Arithmetic, together: int) -> None:
     ahead = Variable((task.rows_before + task.row) * columns + lead)
 
     def add(sums: list[list[Variable]], row: Value, column: Value, count: Index) -> None:
-        product.prefetch(layout, ahead.value, span)
+        product.prefetch(layout, ahead.value, span, once=together == 1)
         ahead.value += count
         unit = _read(product, layout, (task.rows_before + row) * columns + column, count)
         at = column // span * arithmetic.record_words

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from mlx_run.quant.cpu.assembly import assign, current, emit
+from mlx_run.quant.cpu.assembly import assign, current, emit, target
 
 
 @dataclass(frozen=True)
@@ -210,6 +210,7 @@ class Pointer:
     def exists(self) -> Value:
         return Value(BOOL, assign(f"icmp ne {self}, null"))
 
-    def prefetch(self) -> None:
-        """Start fetching this cache line. Any address is allowed."""
-        call("llvm.prefetch", None, self, I32(0), I32(2), I32(1))
+    def prefetch(self, once: bool = False) -> None:
+        """Start fetching this cache line, at any address. One that is read `once` need not displace others."""
+        spares_cache = once and target().cpu.startswith("znver")  # only on these is it known to cost no bandwidth
+        call("llvm.prefetch", None, self, I32(0), I32(0 if spares_cache else 2), I32(1))

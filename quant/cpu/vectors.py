@@ -79,9 +79,9 @@ def unzip(vectors: list[Value]) -> list[Value]:
     return [vector for pair in zip(even, odd, strict=True) for vector in pair]
 
 
-def prefetch(pointer: Pointer, nbytes: int) -> None:
+def prefetch(pointer: Pointer, nbytes: int, once: bool = False) -> None:
     for offset in range(0, nbytes, CACHE_LINE):
-        (pointer.view(U8) + offset).prefetch()
+        (pointer.view(U8) + offset).prefetch(once)
 
 
 @dataclass(frozen=True)
