@@ -4,6 +4,8 @@ import ctypes
 import io
 import math
 import mmap
+import time
+import weakref
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, cast
@@ -34,7 +36,12 @@ def _uninitialised(shape: tuple[int, ...]) -> mx.array:
     file = _HeaderOnly()
     np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
     file.seek(0)
-    return cast(mx.array, mx.load(file, format="npy"))
+    array, held = mx.load(file, format="npy"), weakref.ref(file)
+    del file
+    # One of MLX's threads lets go of the file, for which it takes the GIL. Once Python is exiting, that would abort.
+    while held() is not None:
+        time.sleep(0)
+    return cast(mx.array, array)
 
 
 @lru_cache(maxsize=64)

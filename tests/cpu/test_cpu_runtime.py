@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -178,6 +179,15 @@ def test_allocated_arrays_are_aligned_zeros_that_do_not_overlap(method):
             memory[:] = 0x3F
         assert [array.shape for array in arrays] == [(3, 5), (2, 700, 900), (7,)]
         assert all((array > 0).all() for array in arrays)
+
+
+def test_mlx_holds_nothing_of_pythons_after_an_allocation(monkeypatch):
+    """Or the process could abort as it exits. The race is lost only now and then, so this tries many times."""
+    files, load = [], mx.load
+    monkeypatch.setattr(mx, "load", lambda file, **options: files.append(weakref.ref(file)) or load(file, **options))
+    for _ in range(200):
+        CpuOps(mx.float16).allocate((8, 8), mx.float16)
+        assert files[-1]() is None
 
 
 def test_the_kernels_compile_for_arm(monkeypatch):
