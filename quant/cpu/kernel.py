@@ -8,16 +8,16 @@ from typing import Annotated, Any
 
 from mlx_run.quant.cpu import compiler
 from mlx_run.quant.cpu.control import function
-from mlx_run.quant.cpu.launcher import ARRAY, INTEGER, REAL, Launch, builtin
+from mlx_run.quant.cpu.launcher import ANY_ARRAY, INTEGER, REAL, Launch, builtin
 from mlx_run.quant.cpu.target import Target
 from mlx_run.quant.cpu.values import ADDRESS, F32, F64, I64, U8, U32, Pointer, Value
 
 Int = Annotated[Value, INTEGER, I64]
 Float = Annotated[Value, REAL, F32]
-Bytes = Annotated[Pointer, ARRAY, U8]
-Words = Annotated[Pointer, ARRAY, U32]
-Ints = Annotated[Pointer, ARRAY, I64]
-Floats = Annotated[Pointer, ARRAY, F32]
+Bytes = Annotated[Pointer, ANY_ARRAY, U8]
+Words = Annotated[Pointer, U32.nbytes, U32]
+Ints = Annotated[Pointer, I64.nbytes, I64]
+Floats = Annotated[Pointer, F32.nbytes, F32]
 
 
 def kernel(body: Callable[..., None]) -> Callable[..., Launch]:
@@ -58,6 +58,6 @@ def _read(annotation: Any, words: Iterator[Pointer]) -> object:
     if fields := _fields(annotation):
         return annotation(*(_read(field, words) for field in fields))
     (kind, element), word = annotation.__metadata__, next(words)
-    if kind == ARRAY:
+    if kind >= ANY_ARRAY:
         return Pointer(element, word.view(ADDRESS)[0].name)
     return word.view(F64 if kind == REAL else I64)[0].to(element)

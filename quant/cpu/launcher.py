@@ -14,16 +14,19 @@ from functools import cache, partial
 from mlx_run.quant.cpu import compiler, pool
 from mlx_run.quant.cpu.control import Variable, function, give, loop, stack, when
 from mlx_run.quant.cpu.target import host
-from mlx_run.quant.cpu.values import ADDRESS, F64, I32, I64, U8, Pointer, Value, call
+from mlx_run.quant.cpu.values import ADDRESS, F64, I8, I32, I64, U8, Pointer, Value, call
 
 Launch = Callable[..., None]
 """Takes the number of tasks, then the kernel's arguments. It releases the GIL."""
 
-INTEGER, REAL, ARRAY = range(3)
-"""The kinds of argument. An array is None or has a buffer; a strided one is copied, so it cannot be an output."""
+INTEGER, REAL, ANY_ARRAY = -2, -1, 1
+"""The kinds of argument. A larger number stands for an array whose elements have that many bytes.
+
+An array is None or has a buffer. A strided one is copied, so it cannot be an output.
+"""
 
 _MAX_ARGUMENTS = 24
-_BUFFER_WORDS, _OWNER = 10, 1  # of a Py_buffer, whose first word is the address
+_BUFFER_WORDS, _OWNER, _ITEM_SIZE = 10, 1, 3  # of a Py_buffer, whose first word is the address
 _METH_FASTCALL, _PYBUF_STRIDES, _PYBUF_READ = 0x80, 0x18, 0x100
 _HEADER = struct.Struct("4q")  # kernel, pool, None, number of arguments; their kinds follow
 _starting = threading.Lock()
@@ -32,9 +35,8 @@ _starting = threading.Lock()
 def builtin(kernel: int, kinds: list[int]) -> Launch:
     """`kernel` is the address of a function of (its arguments as 64-bit words, a task's number)."""
     assert len(kinds) < _MAX_ARGUMENTS
-    description = _HEADER.pack(kernel, ctypes.addressof(pool.state), id(None), 1 + len(kinds)) + bytes(
-        [INTEGER, *kinds]
-    )
+    header = _HEADER.pack(kernel, ctypes.addressof(pool.state), id(None), 1 + len(kinds))
+    description = header + struct.pack(f"{1 + len(kinds)}b", INTEGER, *kinds)
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     with _starting:
         launch: Launch = signature(("PyCFunction_NewEx", ctypes.pythonapi))(_method(), description, None)
@@ -76,7 +78,7 @@ def write_runtime() -> None:
     with function("launch", ADDRESS, ADDRESS, ADDRESS, I64) as (description, objects, given):
         header = Pointer(ADDRESS, call("PyBytes_AsString", ADDRESS, description).name)
         kernel, state, none, count = header[0], header[1], header[2], header.view(I64)[3]
-        kinds = header.view(U8) + _HEADER.size
+        kinds = header.view(I8) + _HEADER.size
         with when(~given.equals(count)):
             call("PyErr_BadArgument", I32)
             give(Value(ADDRESS, "null"))
@@ -88,9 +90,11 @@ def write_runtime() -> None:
                 words[i] = call("PyLong_AsLongLong", I64, argument)
             with when(kinds[i].equals(REAL)):
                 words[i] = call("PyFloat_AsDouble", F64, argument)
-            with when(kinds[i].equals(ARRAY)):
+            with when(kinds[i] >= ANY_ARRAY):
                 with when(~argument.equals(none) & _succeeded()):
                     _borrow(argument, buffer)
+                    with when(_succeeded() & (kinds[i] > ANY_ARRAY) & ~buffer[_ITEM_SIZE].equals(kinds[i].to(I64))):
+                        call("PyErr_BadArgument", I32)
                 words[i] = buffer[0]
         result = Variable(Value(ADDRESS, "null"))
         with when(_succeeded()):

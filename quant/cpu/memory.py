@@ -13,10 +13,11 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 
-from mlx_run.quant.cpu.vectors import CACHE_LINE
+from mlx_run.quant.cpu.vectors import CACHE_LINE, ceil_div
 from mlx_run.quant.packed import host_bytes
 
-HUGE_PAGE = 2 << 20
+# Below this many bytes, copying zeros is the quicker way to a new array.
+_COPIED_BELOW = 1 << 20
 
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
@@ -46,7 +47,7 @@ def _uninitialised(shape: tuple[int, ...]) -> mx.array:
 
 @lru_cache(maxsize=64)
 def _template(shape: tuple[int, ...], dtype: type) -> Any:
-    return np.zeros(shape, dtype).data if dtype != np.float32 or 4 * math.prod(shape) < HUGE_PAGE // 2 else None
+    return np.zeros(shape, dtype).data if dtype != np.float32 or 4 * math.prod(shape) < _COPIED_BELOW else None
 
 
 def output(*shape: int, dtype: type = np.float32) -> mx.array:
@@ -56,14 +57,16 @@ def output(*shape: int, dtype: type = np.float32) -> mx.array:
 
 
 class Arena:
-    """Zeros in huge pages, where the system has them. They take memory once written to, until the last array goes."""
+    """Zeros that take up memory only once they are written to, and until the last array taken from them goes.
+
+    Huge pages are not asked for: they read no faster, and a virtual machine can take seconds to supply them.
+    """
 
     def __init__(self, nbytes: int) -> None:
-        self._lines = _uninitialised(((nbytes + HUGE_PAGE + mmap.PAGESIZE) // CACHE_LINE, CACHE_LINE // 4))
+        self._lines = _uninitialised((ceil_div(nbytes + 2 * mmap.PAGESIZE, CACHE_LINE), CACHE_LINE // 4))
         memory = host_bytes(self._lines)
-        self._next = -memory.ctypes.data % HUGE_PAGE
+        self._next = -memory.ctypes.data % mmap.PAGESIZE
         self._end = self._next + nbytes
-        _madvise(memory.ctypes.data + self._next, nbytes, mmap.MADV_HUGEPAGE)
         if _madvise(memory.ctypes.data + self._next, nbytes, mmap.MADV_DONTNEED):  # refused for locked memory
             memory[:] = 0
 
@@ -74,5 +77,5 @@ class Arena:
     def take(self, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
         """Starts at a cache line."""
         start, count = self._next, math.prod(shape)
-        self._next += -(-count * dtype.size // CACHE_LINE) * CACHE_LINE
+        self._next += ceil_div(count * dtype.size, CACHE_LINE) * CACHE_LINE
         return mx.as_strided(self._lines.view(dtype), shape, offset=start // dtype.size)

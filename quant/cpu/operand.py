@@ -16,6 +16,9 @@ from mlx_run.quant.cpu.target import Target
 from mlx_run.quant.cpu.vectors import CACHE_LINE, ceil_div
 from mlx_run.quant.packed import Packed
 
+# A block's records should stay in the second-level cache, yet be enough to pay for reading the matrix again.
+_BLOCK_BYTES, _SMALLEST_BLOCK = 400_000, 48
+
 
 class _Method(NamedTuple):
     write_records: Launch
@@ -41,20 +44,20 @@ class Operand:
     def _streamed(self) -> _Method:
         lanes = self._target.lanes
         task_rows = ceil_div(streamed.TASK_BYTES, self._row_bytes * lanes) * lanes
-        return self._method(streamed.multiply, lanes, task_rows)._replace(block=streamed.MAX_TOKENS)
+        return self._method(streamed.multiply, lanes, task_rows, streamed.MAX_TOKENS)
 
     @cached_property
     def _tiled(self) -> _Method:
-        method = self._method(tiled.multiply, 1, tiled.VECTORS * self._target.lanes)
-        return method._replace(block=min(max(tiled.BLOCK_BYTES // (4 * method.token_words), 48), tiled.MAX_TOKENS))
+        return self._method(tiled.multiply, 1, tiled.VECTORS * self._target.lanes, tiled.MAX_TOKENS)
 
-    def _method(self, multiply: Callable[..., Launch], interleaved: int, task_rows: int) -> _Method:
+    def _method(self, multiply: Callable[..., Launch], interleaved: int, task_rows: int, max_tokens: int) -> _Method:
         target, arithmetic = self._target, self._arithmetic
+        words = ceil_div(self._columns, arithmetic.unit * interleaved) * interleaved * arithmetic.record_words
         return _Method(
             write_records(target, arithmetic=arithmetic, interleaved=interleaved),
             multiply(target, arithmetic=arithmetic),
-            ceil_div(self._columns, arithmetic.unit * interleaved) * interleaved * arithmetic.record_words,
-            0,
+            words,
+            min(max(_BLOCK_BYTES // (4 * words), _SMALLEST_BLOCK), max_tokens),
             ceil_div(self.rows, task_rows),
             (*self._arrays, self.rows, self._columns, self._factor, task_rows),
         )
@@ -64,6 +67,8 @@ class Operand:
 
         Consecutive elements share a row of `x`, if it has fewer. Without them, the rows take the matrices in turn.
         """
+        if x.shape[-1] != self._columns:
+            raise ValueError(f"a matrix of {self._columns} columns cannot take rows of {x.shape[-1]}")
         tokens, matrices = x.size // self._columns, self._matrices
         products = tokens if matrix_of is None else matrix_of.size
         method = self._streamed if products <= streamed.MAX_TOKENS * matrices else self._tiled

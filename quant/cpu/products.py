@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from mlx_run.quant.cpu import tracing
 from mlx_run.quant.cpu.layout import Layout
 from mlx_run.quant.cpu.lookup import look_up
-from mlx_run.quant.cpu.memory import HUGE_PAGE, Arena, output
+from mlx_run.quant.cpu.memory import Arena, output
 from mlx_run.quant.cpu.operand import Operand
 from mlx_run.quant.cpu.plans import Array
 from mlx_run.quant.cpu.target import Target, host
@@ -23,7 +23,7 @@ from mlx_run.quant.recipes import Repacking
 Out = TypeVar("Out", bound=Array)
 
 COMPILE_RECIPES_FROM = 1 << 16  # bytes; NumPy repacks a tiny model sooner than LLVM compiles
-WEIGHT_ARENA = 64 * HUGE_PAGE
+WEIGHT_ARENA = 128 << 20
 
 
 class CpuProducts(Products):
@@ -46,7 +46,7 @@ class CpuProducts(Products):
         return Arena(math.prod(shape) * dtype.size).take(shape, dtype)
 
     def allocate_weight(self, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
-        """A model's weights are freed together, so they can share pages."""
+        """A model's weights are freed together, so they can share an arena, which is slow to make."""
         nbytes = math.prod(shape) * dtype.size
         if self._arena is None or self._arena.room < nbytes:
             self._arena = Arena(max(nbytes, WEIGHT_ARENA))
@@ -77,7 +77,7 @@ class CpuProducts(Products):
         return self.product(x, operands, output(x.shape[0], width(operands) // size, size), bias)
 
     def exact_linear(self, x: mx.array, weight: Packed) -> mx.array:
-        return self.linear(x, (weight,))
+        return self.linear(x, (weight,))  # activations are never rounded for float32 weights
 
     def per_head(self, x: mx.array, weight: Packed) -> mx.array:
         return self.product(x, self.operands((weight,)), output(*x.shape[:2], weight.shape[1]))

@@ -19,8 +19,6 @@ from mlx_run.quant.forms import DENSE
 
 VECTORS = 2
 MAX_TOKENS = 192
-# A block's records should stay in the second-level cache while the matrix streams past.
-BLOCK_BYTES = 400_000
 
 
 class _Slab:

@@ -69,6 +69,14 @@ def test_a_value_that_is_not_finite_spoils_its_token_only(form, dtype, poison):
     assert np.isfinite(got[0]).all() and not np.isfinite(got[1]).any() and not got[2].any()
 
 
+def test_activations_of_the_wrong_width_or_type_are_refused():
+    products, (weight, _) = CpuProducts(mx.float16), random_weight(0, Q4, mx.float16, 8, 64)
+    with pytest.raises(ValueError, match="64 columns"):
+        products.linear(normal(0, 1, 128), (weight,))
+    with pytest.raises(TypeError):
+        products.linear(normal(0, 1, 64).astype(mx.float16), (weight,))
+
+
 @given(tokens=st.integers(1, 9), heads=st.integers(1, 5), rows=st.integers(1, 40))
 def test_per_head(tokens, heads, rows):
     weight, values = random_weight(0, Q4, mx.float32, heads, rows, 96)

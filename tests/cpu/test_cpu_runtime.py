@@ -121,7 +121,7 @@ def test_the_thread_count_obeys_a_container(tmp_path, limit, most):
 def test_bad_arguments_raise_and_leak_nothing():
     launch, visits = count_visits(host()), np.zeros(4, np.int64)
     references = sys.getrefcount(visits)
-    for arguments in [(4,), (4, visits, visits), (4, "text"), (1.5, visits)]:
+    for arguments in [(4,), (4, visits, visits), (4, "text"), (1.5, visits), (4, visits.view(np.int32))]:
         with pytest.raises(TypeError):
             launch(*arguments)
     del arguments
@@ -164,7 +164,7 @@ def test_products_stay_inside_their_arrays(target, form, columns, tokens):
     (weight, values), x = random_weight(0, form, mx.float16, 35, columns), normal(1, tokens, columns)
     operand, out = Operand(weight, target, rounds=True), fenced(normal(2, tokens, 35)).view(np.float32)
     operand._arrays = [*map(fenced, weight.arrays), None, None][:3]
-    operand.multiply(fenced(x).view(np.float32), None, out, 35, 0)
+    operand.multiply(fenced(x).view(np.float32).reshape(x.shape), None, out, 35, 0)
     assert relative_error(mx.array(out.reshape(tokens, 35)), wide(x) @ values.T) < 0.012
 
 
