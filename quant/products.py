@@ -54,7 +54,7 @@ class Products:
         return y if bias is None else y + bias
 
     def linear_heads(self, x: mx.array, weights: Fused, bias: mx.array | None, size: int) -> mx.array:
-        """`linear`, as [tokens, heads, size]. A CPU kernel writes that shape, since reshaping would evaluate a graph."""
+        """`linear`, as [tokens, heads, size]. On the CPU, reshaping afterwards would evaluate a graph."""
         return self.linear(x, weights, bias).reshape(x.shape[0], -1, size)
 
     def exact_linear(self, x: mx.array, weight: Packed) -> mx.array:

@@ -123,7 +123,7 @@ class Repacker(Planner):
         return replace(packed, factor=1 / lift)
 
     def _map(self, work: Callable[[int, Run], Result], chunks: list[tuple[int, Run]]) -> list[Result]:
-        """Each thread takes one stretch of the chunks, since a future for each would cost more than a small one's work."""
+        """Each thread takes one stretch of the chunks: a future for each would cost too much."""
         size = math.ceil(len(chunks) / THREADS)
         stretches = [chunks[start : start + size] for start in range(0, len(chunks), size)]
         spread = self._threads.map if len(stretches) > 1 else map
