@@ -21,7 +21,7 @@ from mlx_run.quant.cpu.tiled import MAX_TOKENS
 from mlx_run.quant.cpu.vectors import ceil_div
 from mlx_run.quant.packed import Fused, host_bytes
 
-# Larger arrays would leave the processor's cache, and malloc would get fresh pages for each.
+# Larger arrays would leave the processor's cache.
 HIDDEN_BYTES = 12 << 20
 
 
@@ -45,13 +45,13 @@ class CpuOps(CpuProducts, Ops):
         tokens, ups, downs = x.shape[0], self.operands(up), self.operands(down)
         out = output(tokens, width(downs))
         for rows, results in _in_pieces(x, out, HIDDEN_BYTES // (4 * width(ups))):
-            hidden = self.product(rows, ups, np.empty((rows.shape[0], width(ups)), np.float32))
+            hidden = self.product(rows, ups, self.scratch.take("hidden", rows.shape[0], width(ups)))
             self.product(self._activate(hidden, activation, up_bias), downs, results)
         return out
 
     def _activate(self, x: Array, activation: Activation, bias: mx.array | None) -> Array:
         rows, size = x.shape
-        out = np.empty((rows, size if activation.kind.startswith("gelu") else size // 2), np.float32)
+        out = self.scratch.take("active", rows, size if activation.kind.startswith("gelu") else size // 2)
         rowwise.activate(self.target, kind=activation.kind)(rows, x, size, bias, activation.limit, out, out.shape[1])
         return out
 
@@ -74,9 +74,9 @@ class CpuOps(CpuProducts, Ops):
     def experts(self, x: mx.array, gate_up: Fused, down: Fused, chosen: mx.array, weights: mx.array) -> mx.array:
         (tokens, count), ups, downs = chosen.shape, self.operands(gate_up), self.operands(down)
         size = width(downs)
-        hidden = self.product(x, ups, np.empty((tokens * count, width(ups)), np.float32), matrix_of=chosen)
+        hidden = self.product(x, ups, self.scratch.take("hidden", tokens * count, width(ups)), matrix_of=chosen)
         active = self._activate(hidden, SWIGLU, None)
-        outputs = self.product(active, downs, np.empty((tokens * count, size), np.float32), matrix_of=chosen)
+        outputs = self.product(active, downs, self.scratch.take("hidden", tokens * count, size), matrix_of=chosen)
         out = output(tokens, size)
         rowwise.mix(self.target)(tokens, outputs, weights, count, out, size)
         return out

@@ -4,6 +4,7 @@ import ctypes
 import io
 import math
 import mmap
+import threading
 import time
 import weakref
 from collections.abc import Sequence
@@ -12,12 +13,13 @@ from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
 from mlx_run.quant.cpu.vectors import CACHE_LINE, ceil_div
 from mlx_run.quant.packed import host_bytes
 
-# Below this many bytes, copying zeros is the quicker way to a new array.
-_COPIED_BELOW = 1 << 20
+# An array that fits in these is made sooner by copying them.
+_ZEROS = mmap.mmap(-1, 2 << 20, mmap.MAP_PRIVATE)
 
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
@@ -32,10 +34,10 @@ class _HeaderOnly(io.BytesIO):
         return len(buffer)
 
 
-def _uninitialised(shape: tuple[int, ...]) -> mx.array:
-    """float32. Every other way to make an MLX array writes to all of it, on one thread."""
+def _uninitialised(shape: tuple[int, ...], dtype: type = np.float32) -> mx.array:
+    """Every other way to make an MLX array writes to all of it, on one thread."""
     file = _HeaderOnly()
-    np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+    np.lib.format.write_array_header_1_0(file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
     file.seek(0)
     array, held = mx.load(file, format="npy"), weakref.ref(file)
     del file
@@ -45,15 +47,30 @@ def _uninitialised(shape: tuple[int, ...]) -> mx.array:
     return cast(mx.array, array)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def _template(shape: tuple[int, ...], dtype: type) -> Any:
-    return np.zeros(shape, dtype).data if dtype != np.float32 or 4 * math.prod(shape) < _COPIED_BELOW else None
+    fits = math.prod(shape) * np.dtype(dtype).itemsize <= len(_ZEROS)
+    return np.ndarray(shape, dtype, _ZEROS).data if fits else None
 
 
 def output(*shape: int, dtype: type = np.float32) -> mx.array:
     """An array that a kernel is about to fill."""
     template = _template(shape, dtype)
-    return _uninitialised(shape) if template is None else mx.array(template)
+    return _uninitialised(shape, dtype) if template is None else mx.array(template)
+
+
+class Scratch(threading.local):
+    """Memory for values between kernels, kept from call to call: fresh pages would slow every prompt."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, NDArray[np.float32]] = {}
+
+    def take(self, purpose: str, rows: int, columns: int) -> NDArray[np.float32]:
+        """Valid until this thread asks again for the same purpose."""
+        kept = self._kept.get(purpose)
+        if kept is None or kept.size < rows * columns:
+            kept = self._kept[purpose] = np.frombuffer(mmap.mmap(-1, 4 * rows * columns, mmap.MAP_PRIVATE), np.float32)
+        return np.ndarray((rows, columns), np.float32, kept)
 
 
 class Arena:

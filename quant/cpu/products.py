@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from mlx_run.quant.cpu import tracing
 from mlx_run.quant.cpu.layout import Layout
 from mlx_run.quant.cpu.lookup import look_up
-from mlx_run.quant.cpu.memory import Arena, output
+from mlx_run.quant.cpu.memory import Arena, Scratch, output
 from mlx_run.quant.cpu.operand import Operand
 from mlx_run.quant.cpu.plans import Array
 from mlx_run.quant.cpu.target import Target, host
@@ -23,6 +23,7 @@ from mlx_run.quant.recipes import Repacking
 Out = TypeVar("Out", bound=Array)
 
 COMPILE_RECIPES_FROM = 1 << 16  # bytes; NumPy repacks a tiny model sooner than LLVM compiles
+REUSED_OUTPUTS = 128 << 20  # bytes; by default, MLX keeps less than one layer makes of a prompt
 WEIGHT_ARENA = 128 << 20
 
 
@@ -37,6 +38,8 @@ class CpuProducts(Products):
         self.target = target or host()
         self._operands: WeakKeyDictionary[Packed, Operand] = WeakKeyDictionary()
         self._arena: Arena | None = None
+        self.scratch = Scratch()
+        mx.set_cache_limit(max(mx.set_cache_limit(0), REUSED_OUTPUTS))
 
     def dense_dtype(self, stored: mx.Dtype) -> mx.Dtype:
         """Any 16-bit type is as good as another, and widening it to float32 would change no result."""

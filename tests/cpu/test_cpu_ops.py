@@ -47,6 +47,12 @@ def test_mlp(target, kind, tokens, hidden, biased, gain):
     assert_twins(target, "mlp", normal(3, tokens, 24) * gain, (up,), bias, Activation(kind, 1.5), (down,))
 
 
+def test_a_large_mlp_is_taken_in_pieces(monkeypatch):
+    monkeypatch.setattr("mlx_run.archs.cpu.ops.HIDDEN_BYTES", 1)
+    (up, _), (down, _) = random_weight(0, DENSE, mx.float32, 8, 24), random_weight(1, DENSE, mx.float32, 1400, 4)
+    assert_twins(TARGETS["host"], "mlp", normal(3, 401, 24), (up,), None, Activation("swiglu"), (down,))
+
+
 @on_targets
 @pytest.mark.parametrize("pairing", [Pairing(64, 32), Pairing(24, 9), Pairing(40, 4, 32, True)], ids=str)
 @pytest.mark.parametrize("normed", [0, 20, None])
