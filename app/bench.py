@@ -18,7 +18,7 @@ from mlx_run.archs.devices import choose_ops
 from mlx_run.quant.checkpoint import open_checkpoint
 from mlx_run.quant.errors import InputError
 from mlx_run.quant.forms import DENSE
-from mlx_run.quant.packed import Packed
+from mlx_run.quant.packed import Packed, host_bytes
 from mlx_run.quant.progress import Progress
 
 PLAIN = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True, "draft": False}
@@ -108,6 +108,7 @@ def memory_bandwidth() -> float:
     """Bytes a second, as reached by a plain product of one vector with a matrix far larger than any CPU cache."""
     ops, best = choose_ops("float32"), 0.0
     matrix, vector = Packed(DENSE, ops.allocate((1 << 15, 1 << 12), mx.float32)), mx.ones((1, 1 << 12))
+    host_bytes(matrix.codes)[:] = 0  # pages that were never written to would all be one page, in the cache
     for _ in range(8):
         started = time.perf_counter()
         mx.eval(ops.linear(vector, (matrix,)))
