@@ -87,7 +87,7 @@ def processes(path):
         )
         print("Peak memory after {} tokens: weights {} + cache {} + {}".format(length, *sizes))
     runs = []
-    for _ in range(3):
+    for _ in range(9):
         rate, peak = alone(16)
         with tempfile.TemporaryDirectory() as folder, ranks(Path(folder), [command(16)] * 2) as both:
             shared_rate, *peaks = (json.loads(line) for process in both for line in outcome(process)[1].split())

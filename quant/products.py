@@ -34,6 +34,9 @@ class Products:
         """`allocate`, for an array that lasts as long as its model."""
         return self.allocate(shape, dtype)
 
+    def rest(self) -> None:
+        """A hint that no work will come for a while."""
+
     def repack(self, recipe: Recipe, blocks: NDArray[Any], outputs: Sequence[NDArray[Any]]) -> None:
         """Write a recipe's results to `outputs`, each contiguous bytes. Called from several threads."""
         for output, result in zip(outputs, recipe(blocks), strict=True):

@@ -165,4 +165,5 @@ def _through(decoder: Decoder, stream: mx.array, segments: list[Segment], rows: 
     # The last branch is added as the next layer would add it, so that the split changes no bit.
     summed = None if state is None else decoder.ops.add_norm(*state, decoder.layers[-1].mlp_norm)[0]
     mx.eval(summed, [segment.cache.arrays() for segment in segments])
+    decoder.ops.rest()  # the next rank may share this machine's processors
     return summed

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_run.quant.cpu import tracing
+from mlx_run.quant.cpu import pool, tracing
 from mlx_run.quant.cpu.layout import Layout
 from mlx_run.quant.cpu.lookup import look_up
 from mlx_run.quant.cpu.memory import Arena, Scratch, output
@@ -54,6 +54,9 @@ class CpuProducts(Products):
         if self._arena is None or self._arena.room < nbytes:
             self._arena = Arena(max(nbytes, WEIGHT_ARENA))
         return self._arena.take(shape, dtype)
+
+    def rest(self) -> None:
+        pool.rest()
 
     def repack(self, recipe: Recipe, blocks: NDArray[Any], outputs: Sequence[NDArray[Any]]) -> None:
         if isinstance(recipe, Repacking) and recipe.is_plain_numpy and blocks.nbytes >= COMPILE_RECIPES_FROM:
