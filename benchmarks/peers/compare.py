@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from operator import truediv
 from pathlib import Path
 from statistics import median
 
@@ -70,9 +71,7 @@ def throughput_rows(model, arguments):
             source = (HERE / "rewrite.txt").read_text()
             task = f"```python\n{source}```\nRewrite this whole file with the method `total` renamed to `value`."
             prompt = mlx_run.load_tokenizer(model).encode_chat([{"role": "user", "content": task}])
-            yield row(
-                "Rewrite a file", lambda ask: (lambda seconds, count: count / seconds)(*ask("reply", prompt, 520))
-            )
+            yield row("Rewrite a file", lambda ask: truediv(*reversed(ask("reply", prompt, 520))))
 
 
 def first_output(command, after=b""):

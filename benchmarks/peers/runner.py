@@ -46,11 +46,20 @@ class LlamaCpp:
         return first - started, time.perf_counter() - first
 
     def reply(self, prompt, limit):
+        """Greedy, on the library's own calls: the binding's `create_completion` would add time of its own."""
+        import llama_cpp
+        import numpy as np
+
         self.model.reset()
-        self.context = None
-        started = time.perf_counter()
-        usage = self.model.create_completion(prompt, temperature=0, max_tokens=limit)["usage"]
-        return time.perf_counter() - started, usage["completion_tokens"]
+        self.context, count, started = None, 0, time.perf_counter()
+        self.model.eval(prompt)
+        while count < limit:
+            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self.model.ctx, -1), (self.model.n_vocab(),))
+            if (token := int(logits.argmax())) == self.model.token_eos():
+                break
+            self.model.eval([token])
+            count += 1
+        return time.perf_counter() - started, count
 
 
 if __name__ == "__main__":
