@@ -107,8 +107,9 @@ def model_defaults(checkpoint: "Checkpoint") -> Options:
     else:
         file = checkpoint.path / "generation_config.json"
         stated = read_json(file) if file.exists() else {}
-        if stated.get("do_sample") is False:
-            stated["temperature"] = 0
+        # As in transformers, a file that asks for no sampling means greedy.
+        samples = stated.get("do_sample", "temperature" in stated or not file.exists())
+        stated |= {} if samples else {"temperature": 0}
     options = Options()
     for name in _MODEL_OPTIONS:
         with suppress(InputError):  # a recommendation that makes no sense is no reason to refuse the model

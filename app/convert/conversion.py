@@ -49,12 +49,11 @@ def convert(
 
 
 def _generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    if not checkpoint.is_gguf:
-        file = checkpoint.path / "generation_config.json"
-        return read_json(file) if file.exists() else {}
+    if (file := checkpoint.path / "generation_config.json").exists():
+        return read_json(file)
     ours, stated = vars(Options()), vars(model_defaults(checkpoint))
     settings = {name: value for name, value in stated.items() if value != ours[name]}
-    return settings and settings | {"do_sample": stated["temperature"] > 0}
+    return settings | {"do_sample": stated["temperature"] > 0}
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -128,6 +128,17 @@ def test_a_schema_constrains_even_a_random_model(load):
     assert isinstance(json.loads(reply.text)["ok"], bool)
 
 
+@pytest.mark.parametrize(
+    "stated, temperature",
+    [(None, 0.7), ({}, 0), ({"do_sample": True}, 0.7), ({"do_sample": False, "temperature": 1}, 0)],
+)
+def test_a_generation_config_that_asks_for_no_sampling_means_greedy(tmp_path, stated, temperature):
+    write_tiny(tmp_path)
+    if stated is not None:
+        (tmp_path / "generation_config.json").write_text(json.dumps(stated))
+    assert mlx_run.load(tmp_path).defaults.temperature == temperature
+
+
 def test_defaults_come_from_the_model(tmp_path):
     stated = {"temperature": 0.2, "top_k": 7, "top_p": "high", "max_new_tokens": 3}
     (write_tiny(tmp_path) / "generation_config.json").write_text(json.dumps(stated))
