@@ -109,7 +109,7 @@ def memory_bandwidth() -> float:
     ops, best = choose_ops("float32"), 0.0
     matrix, vector = Packed(DENSE, ops.allocate((1 << 15, 1 << 12), mx.float32)), mx.ones((1, 1 << 12))
     host_bytes(matrix.codes)[:] = 0  # pages that were never written to would all be one page, in the cache
-    for _ in range(8):
+    for _ in range(64):  # the best of many, since a shared machine's bandwidth comes and goes
         started = time.perf_counter()
         mx.eval(ops.linear(vector, (matrix,)))
         best = max(best, matrix.nbytes / (time.perf_counter() - started))

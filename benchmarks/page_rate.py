@@ -108,7 +108,7 @@ def main():
     parser.add_argument("model")
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
         os.environ["MLX_RUN_HOME"] = home
