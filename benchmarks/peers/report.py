@@ -5,7 +5,7 @@ from html import escape
 from typing import NamedTuple
 
 HEADING = "| Model | Work | mlx-run | Peer | Speed ratio |\n|---|---|--:|--:|--:|\n"
-LEFT, UNIT, LINE, WIDEST = 370, 90, 22, 4
+LEFT, UNIT, LINE, WIDEST = 330, 70, 22, 6
 
 
 class Row(NamedTuple):
