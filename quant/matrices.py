@@ -1,7 +1,7 @@
 """Matrices described as rows of stored tensors, so that fusing, stacking and reordering copy nothing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,6 +57,14 @@ class Matrix:
 
     def floats(self) -> NDArray[np.float32]:
         return np.concatenate([run.floats() for run in self.runs]).reshape(self.shape)
+
+    def chunks(self, weights: int) -> Iterator[tuple[int, Run]]:
+        """Runs of about so many weights, each with the row at which it starts."""
+        step, row = max(1, weights // self.shape[-1]), 0
+        for run in self.runs:
+            for start in range(0, len(run.rows), step):
+                yield row + start, run.take(range(start, start + step))
+            row += len(run.rows)
 
     def take(self, outputs: Rows) -> "Matrix":
         """The given rows of each sheet, which must be one run, or the given elements of a vector."""

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import groupby, starmap
@@ -107,7 +107,7 @@ class Repacker(Planner):
         packed, columns = super().make(matrix, form, dtype), matrix.shape[-1]
         mx.eval(packed.arrays)
         outputs = [host_bytes(array).reshape(math.prod(matrix.shape[:-1]), -1) for array in packed.arrays]
-        chunks = list(_chunks(matrix))
+        chunks = list(matrix.chunks(CHUNK_WEIGHTS))
         lift = self._lift(chunks) if form == NVFP4 else 1.0
         number_kind = next(kind for kind, kind_dtype in _DTYPES.items() if kind_dtype == dtype)
 
@@ -140,12 +140,3 @@ class Repacker(Planner):
 
         largest, typical = zip(*self._map(units, chunks), strict=True)
         return q3_k_lift(max(largest), sorted(typical)[len(typical) // 10])
-
-
-def _chunks(matrix: Matrix) -> Iterator[tuple[int, Run]]:
-    """Runs of about `CHUNK_WEIGHTS`, each with the row at which it goes."""
-    step, row = max(1, CHUNK_WEIGHTS // matrix.shape[-1]), 0
-    for run in matrix.runs:
-        for start in range(0, len(run.rows), step):
-            yield row + start, run.take(range(start, start + step))
-        row += len(run.rows)

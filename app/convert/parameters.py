@@ -69,13 +69,9 @@ class Parameters:
 
     def slices(self, parameter: Parameter) -> Iterator[list[mx.array]]:
         """Consecutive rows of each of its arrays."""
-        columns = parameter.matrix.shape[-1]
-        step = max(1, SLICE_WEIGHTS // columns)
-        for run in parameter.matrix.runs:
-            for start in range(0, len(run.rows), step):
-                part = run.take(range(start, start + step))
-                rows = Matrix((len(part.rows), columns), ((part,),))
-                yield self._repacker.make(rows, parameter.form, parameter.dtype).arrays
+        for _, part in parameter.matrix.chunks(SLICE_WEIGHTS):
+            rows = Matrix((len(part.rows), parameter.matrix.shape[-1]), ((part,),))
+            yield self._repacker.make(rows, parameter.form, parameter.dtype).arrays
 
     def _parameter(self, name: str, matrix: Matrix) -> Parameter:
         ops = self._blueprint.ops
