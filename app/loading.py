@@ -41,7 +41,7 @@ def load(
     context = _context_length(context, blueprint.context_length, found.name)
 
     def needed(each: Blueprint | ForeignBlueprint) -> int:
-        return each.weight_bytes + each.cache_bytes(min(context, memory.SHORT_CHAT_TOKENS))
+        return memory.needed_bytes(each.weight_bytes, each.cache_bytes, context)
 
     if not (force or link):
         memory.check_model_fits(found.name, needed(blueprint), lambda bits: needed(plan(checkpoint, ops, bits)))

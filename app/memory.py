@@ -17,6 +17,10 @@ SYSTEM_RESERVE = 4 << 30
 _FORCE = "--force tries anyway."
 
 
+def needed_bytes(weight_bytes: int, cache_bytes: Callable[[int], int], context: int) -> int:
+    return weight_bytes + cache_bytes(min(context, SHORT_CHAT_TOKENS))
+
+
 def on_gpu() -> bool:
     return mx.metal.is_available() and mx.default_device() == mx.gpu
 

@@ -1,10 +1,10 @@
 """Text that a user hands over: piped, in a file or as an argument."""
 
 import codecs
-import os
 from pathlib import Path
 from typing import BinaryIO
 
+from mlx_run.app.library.files import expand
 from mlx_run.quant.errors import InputError
 
 MAX_TEXT_BYTES = 16 * 2**20
@@ -24,7 +24,7 @@ def read_text(source: BinaryIO, name: str) -> str:
 
 def read_text_file(path: str | Path) -> str:
     try:
-        with Path(os.path.expanduser(path)).open("rb") as source:  # noqa: PTH111 (Path's raises for an unknown user)
+        with expand(path).open("rb") as source:
             return read_text(source, str(path))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from mlx_run.app.memory import SHORT_CHAT_TOKENS
+from mlx_run.app import memory
 from mlx_run.archs.blueprint import Blueprint, family_name, plan
 from mlx_run.archs.devices import choose_dtype
 from mlx_run.archs.ops import Ops
@@ -44,7 +44,7 @@ class Summary:
 
     @property
     def needed_bytes(self) -> int:
-        return self.weight_bytes + self.cache_bytes(min(self.context_length, SHORT_CHAT_TOKENS))
+        return memory.needed_bytes(self.weight_bytes, self.cache_bytes, self.context_length)
 
 
 def summarise(path: Path, *, dtype: str | None = None, quantize: int | None = None) -> Summary:
