@@ -20,12 +20,13 @@ class Message:
     model: str = ""
     finish_reason: FinishReason | None = None
     stats: Stats | None = None
+    notices: tuple[str, ...] = ()
     id: int = UNSAVED
     created: float = 0.0
 
     @classmethod
     def from_reply(cls, reply: Reply, model: str) -> Self:
-        return cls("assistant", reply.text, reply.reasoning, model, reply.finish_reason, reply.stats)
+        return cls("assistant", reply.text, reply.reasoning, model, reply.finish_reason, reply.stats, (*reply.notices,))
 
 
 @dataclass(frozen=True)

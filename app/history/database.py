@@ -30,6 +30,7 @@ MIGRATIONS = [
             model TEXT NOT NULL,
             finish_reason TEXT,
             stats TEXT,
+            notices TEXT NOT NULL,
             created REAL NOT NULL
         )""",
         "CREATE INDEX messages_by_conversation ON messages (conversation)",

@@ -78,8 +78,9 @@ class History:
                 )
                 (conversation_id,) = database.execute("SELECT last_insert_rowid()").fetchone()
             database.executemany(
-                """INSERT INTO messages
-                VALUES (NULL, :conversation, :role, :content, :reasoning, :model, :finish_reason, :stats, :created)""",
+                """INSERT INTO messages VALUES
+                (NULL, :conversation, :role, :content, :reasoning, :model, :finish_reason, :stats, :notices, :created)
+                """,
                 [_columns(message, now) | {"conversation": conversation_id} for message in messages],
             )
             return _index(database, conversation_id)
@@ -141,12 +142,14 @@ def _message(row: Row) -> Message:
     fields = dict(row)
     del fields["conversation"]
     fields["stats"] = row["stats"] and Stats(**json.loads(row["stats"]))
+    fields["notices"] = tuple(json.loads(row["notices"]))
     return Message(**fields)
 
 
 def _columns(message: Message, now: float) -> dict[str, Any]:
     fields = asdict(message)
-    return fields | {"stats": fields["stats"] and json.dumps(fields["stats"]), "created": message.created or now}
+    fields["stats"] = fields["stats"] and json.dumps(fields["stats"])
+    return fields | {"notices": json.dumps(message.notices), "created": message.created or now}
 
 
 def _is_current(database: Connection, conversation: Conversation) -> bool:

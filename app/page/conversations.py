@@ -71,6 +71,7 @@ class Conversations:
         self._worker = worker
         self._history = History()
         self._replies: dict[int, LiveReply] = {}  # The latest of each conversation, while it runs or if it failed.
+        self._saved_as: dict[int, int] = {}  # Where each conversation's last reply went, for a page that asks late.
         self._contexts: dict[str, int] = {}
         self._changing = asyncio.Lock()
 
@@ -118,11 +119,12 @@ class Conversations:
         return JSONResponse(view | {"follows": before.messages[start - 1].id if start else None})
 
     async def watch(self, request: Request) -> Response:
-        reply = self._replies.get(request.path_params["id"])
+        conversation_id = request.path_params["id"]
+        reply = self._replies.get(conversation_id)
 
         async def lines() -> AsyncIterator[str]:
             if reply is None:
-                yield json.dumps({"end": request.path_params["id"]}) + "\n"
+                yield json.dumps({"end": self._saved_as.get(conversation_id, conversation_id)}) + "\n"
                 return
             async for event in reply.events():
                 yield json.dumps(event) + "\n"
@@ -145,8 +147,11 @@ class Conversations:
     def _retire(self, reply: LiveReply, conversation_id: int) -> None:
         if reply.job:
             self._contexts[reply.turn.model] = reply.job.context_length
-        if not reply.error and self._replies.get(conversation_id) is reply:
+        if self._replies.get(conversation_id) is reply:
             del self._replies[conversation_id]
+            self._saved_as[conversation_id] = reply.saved_as
+            if reply.error:
+                self._replies[reply.saved_as] = reply
 
     async def _get(self, conversation_id: int) -> Conversation:
         try:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import sys
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from mlx_run.app.history.conversation import Conversation, Message, chat_messages
@@ -85,7 +85,7 @@ class LiveReply:
             if event:
                 yield event
             await asyncio.wait([self.task], timeout=UPDATE_SECONDS if any(seen.values()) else FIRST_WORD_SECONDS)
-        yield {"notices": self._state().get("notices", []), "end": self.saved_as}
+        yield {"end": self.saved_as}
 
     def _state(self) -> dict[str, Any]:
         if self.job is None:
@@ -128,7 +128,8 @@ class LiveReply:
         text, reasoning = ("".join(self._parts[kind]) for kind in ("text", "reasoning"))
         ending = self.job.reply.finish_reason if self.job and not failed else None
         if self.job and (text or reasoning or ending in ("stop", "length")):
-            added.append(Message("assistant", text, reasoning, turn.model, ending, self.job.reply.stats))
+            answer = Message.from_reply(self.job.reply, turn.model)
+            added.append(replace(answer, content=text, reasoning=reasoning, finish_reason=ending))
         elif failed or not added:
             return
         saved = self._history.append(turn.conversation, *added, keep=turn.keep)

@@ -40,7 +40,7 @@ def conversation_view(
 
 
 def _message_view(message: Message) -> dict[str, Any]:
-    view = {name: getattr(message, name) for name in ("id", "role", "content", "model", "finish_reason")}
+    view = {name: getattr(message, name) for name in ("id", "role", "content", "model", "finish_reason", "notices")}
     if message.role == "user":
         return view
     return view | {"html": render(message.content), "reasoning_html": render(message.reasoning)}

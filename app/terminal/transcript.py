@@ -17,6 +17,8 @@ def print_messages(console: Console, messages: Iterable[Message], *, question_li
     """`question_lines` keeps only the end of a long question, which is where the user's words follow a file."""
     for message in messages:
         if message.role == "assistant":
+            for line in message.notices:
+                console.print(Text(printable(line) + "\n", "dim"), soft_wrap=True)
             view = ReplyView(console)
             view.show(Piece(message.content, message.reasoning))
             view.close()

@@ -21,16 +21,17 @@ CREATE TABLE messages (
             model TEXT NOT NULL,
             finish_reason TEXT,
             stats TEXT,
+            notices TEXT NOT NULL,
             created REAL NOT NULL
         );
-INSERT INTO "messages" VALUES(1,1,'user','Où est le café? 東京','','',NULL,NULL,1.79889803850065731994e+09);
+INSERT INTO "messages" VALUES(1,1,'user','Où est le café? 東京','','',NULL,NULL,'[]',1.79889803850065731994e+09);
 INSERT INTO "messages" VALUES(2,1,'assistant','It''s **there**:
 ```sh
 cd café
-```','They ask ''where''.','glm-4.7-flash','stop','{"prompt_tokens": 21, "cached_tokens": 8, "reply_tokens": 12, "drafted_tokens": 3, "first_token_seconds": 0.25, "decode_seconds": 0.5}',1.79889803850065731994e+09);
-INSERT INTO "messages" VALUES(3,1,'user','More','','',NULL,NULL,1.79889803850065731994e+09);
-INSERT INTO "messages" VALUES(4,1,'assistant','Well,','','phi3','cancelled','{"prompt_tokens": 40, "cached_tokens": 33, "reply_tokens": 2, "drafted_tokens": 0, "first_token_seconds": 0.125, "decode_seconds": 0.0625}',1.79889803850065731994e+09);
-INSERT INTO "messages" VALUES(6,3,'user','A question with no reply','','',NULL,NULL,1.79889803850402259831e+09);
+```','They ask ''where''.','glm-4.7-flash','stop','{"prompt_tokens": 21, "cached_tokens": 8, "reply_tokens": 12, "drafted_tokens": 3, "first_token_seconds": 0.25, "decode_seconds": 0.5}','[]',1.79889803850065731994e+09);
+INSERT INTO "messages" VALUES(3,1,'user','More','','',NULL,NULL,'[]',1.79889803850065731994e+09);
+INSERT INTO "messages" VALUES(4,1,'assistant','Well,','','phi3','cancelled','{"prompt_tokens": 40, "cached_tokens": 33, "reply_tokens": 2, "drafted_tokens": 0, "first_token_seconds": 0.125, "decode_seconds": 0.0625}','["Left out the 2 oldest messages."]',1.79889803850065731994e+09);
+INSERT INTO "messages" VALUES(6,3,'user','A question with no reply','','',NULL,NULL,'[]',1.79889803850402259831e+09);
 CREATE TABLE search (
             conversation INTEGER PRIMARY KEY REFERENCES conversations ON DELETE CASCADE,
             words TEXT NOT NULL

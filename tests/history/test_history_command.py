@@ -12,9 +12,8 @@ ESCAPES = "\x1b]0;title\x07\x9b2J"
 @pytest.fixture
 def history(capsys):
     for question, reply in [("Bake bread", "Use **flour** and water."), (f"Odd {ESCAPES}", f"water {ESCAPES}")]:
-        History().append(
-            Conversation(ESCAPES, ESCAPES), Message("user", question), Message("assistant", reply, "Hmm.", "phi3")
-        )
+        answer = Message("assistant", reply, "Hmm.", "phi3", notices=(f"About {question}",))
+        History().append(Conversation(ESCAPES, ESCAPES), Message("user", question), answer)
 
     def command(*arguments, code=0):
         assert run(["history", *arguments]) == code
@@ -34,7 +33,7 @@ def test_list_and_search(history):
 
 
 def test_show_and_export(history):
-    assert history("show", "1").endswith("> Bake bread\n\nHmm.\n\nUse flour and water.\n\n")
+    assert history("show", "1").endswith("> Bake bread\n\nAbout Bake bread\n\nHmm.\n\nUse flour and water.\n\n")
     assert history("export", "1").endswith("## You\n\nBake bread\n\n## phi3\n\n> Hmm.\n\nUse **flour** and water.\n")
     exported = json.loads(history("export", "--all", "--json"))
     assert [each["messages"][0]["content"] for each in exported] == ["Bake bread", f"Odd {ESCAPES}"]

@@ -1,5 +1,8 @@
 """Replies in the browser, with a puppet for a model."""
 
+from contextlib import contextmanager, nullcontext
+
+import httpx
 import pytest
 from playwright.sync_api import expect
 from support.browser import send
@@ -19,6 +22,17 @@ def exchange(page, puppet, question, answer):
     send(page, question)
     puppet.asked().say(answer).end()
     expect(page.locator(".assistant:last-child:not([aria-busy])")).to_contain_text(answer)
+
+
+@contextmanager
+def watching_late(page):
+    """The page's request to follow the reply reaches the server only once the reply is over."""
+    page.route("**/conversations/1/reply", lambda _: None)
+    yield
+    expect(button(page, "Stop")).to_be_visible()
+    address, _, secret = page.url.partition("#secret=")
+    httpx.get(f"{address}app/conversations/1/reply", headers={"Authorization": f"Bearer {secret}"}, trust_env=False)
+    page.unroute_all()
 
 
 def saved(conversation=1):
@@ -172,7 +186,7 @@ def test_a_stopped_server_keeps_the_reply_and_the_draft(server, page, puppet):
         expect(page.locator("#draft")).to_have_value("")
 
 
-@pytest.mark.parametrize("when", ["between turns", "in mid-reply"])
+@pytest.mark.parametrize("when", ["between turns", "in mid-reply", "in an unwatched reply"])
 def test_the_terminal_chat_may_use_the_same_conversation(page, puppet, when):
     def add_elsewhere():
         History().append(History().get(1), Message("user", "Elsewhere"), Message("assistant", "There"))
@@ -180,11 +194,12 @@ def test_the_terminal_chat_may_use_the_same_conversation(page, puppet, when):
     exchange(page, puppet, "First", "One")
     if when == "between turns":
         add_elsewhere()
-    send(page, "Second")
-    stream = puppet.asked()
-    if when == "in mid-reply":
-        add_elsewhere()
-    stream.say("Two").end()
+    with watching_late(page) if "unwatched" in when else nullcontext():
+        send(page, "Second")
+        stream = puppet.asked()
+        if when != "between turns":
+            add_elsewhere()
+        stream.say("Two").end()
     expected = ["First", "One", *["Elsewhere", "There"] * (when == "between turns"), "Second", "Two"]
     expect(page.locator(".bubble, .assistant:not([aria-busy]) .markdown")).to_have_text(expected)
     assert "Elsewhere" in saved()
@@ -206,3 +221,15 @@ def test_settings_reach_the_model_and_notices_reach_the_user(page, puppet):
     button(page, "Settings").click()
     button(page, "Use the model’s own temperature").click()
     wait_until(lambda: History().get(1).options == {})
+
+
+def test_a_reply_that_ends_unwatched_keeps_its_notices(page, puppet):
+    with watching_late(page):
+        send(page, "Hello")
+        stream = puppet.asked()
+        stream.reply.notices.append("Left out the <b>2</b> oldest messages.")
+        stream.say("Hi").end()
+    notices = page.locator(".assistant:not([aria-busy]) .notice")
+    expect(notices).to_have_text(["Left out the <b>2</b> oldest messages."])
+    page.reload()
+    expect(notices).to_have_text(["Left out the <b>2</b> oldest messages."])

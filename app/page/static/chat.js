@@ -69,7 +69,6 @@ function show(conversation) {
 async function followReply(id, signal) {
   const start = messages.children.length;
   const live = new LiveAnswer();
-  let notices = [];
   let figuresDue = 0;
   let savedAs;
   messages.append(live.node);
@@ -80,8 +79,6 @@ async function followReply(id, signal) {
       showFigures(event.figures);
       figuresDue = performance.now() + FIGURES_MILLISECONDS;
     }
-    if (event.notices) notices = event.notices.map((text) => element("p.notice", {}, text));
-    if (event.notices) live.node.prepend(...notices);
     savedAs = event.end;
   }
   // The question is fetched again too: after an edit it has a new id.
@@ -89,7 +86,6 @@ async function followReply(id, signal) {
   const wasUnfolded = live.node.querySelector("details").open;
   show(await request("GET", `conversations/${savedAs}?start=${from}`, undefined, signal));
   const finished = messages.querySelector(".assistant:last-child");
-  finished?.prepend(...notices);
   finished?.querySelector("details")?.toggleAttribute("open", wasUnfolded);
   if (!current.reply) announce(finished?.querySelector(":scope > .markdown")?.textContent ?? "Stopped");
   refreshSidebar();

@@ -55,6 +55,8 @@ export function question(message, resend) {
   return node;
 }
 
+const notice = (text) => element("p.notice", {}, text);
+
 function reasoning(label, content) {
   return element("details.reasoning", {}, element("summary", {}, label, icon("down")), content);
 }
@@ -64,8 +66,9 @@ export function answer(message, retry) {
   return element(
     "article.message.assistant",
     { "aria-label": "Reply" },
+    ...message.notices.map(notice),
     message.reasoning_html && reasoning("Reasoning", markdown(message.reasoning_html)),
-    message.html ? markdown(message.html) : element("p.notice", {}, "The model wrote no answer."),
+    message.html ? markdown(message.html) : notice("The model wrote no answer."),
     element(
       "div.actions",
       {},
@@ -83,7 +86,11 @@ export class LiveAnswer {
   #waiting = element("div.waiting", {}, "Starting…");
   node = element("article.message.assistant", { "aria-label": "Reply", "aria-busy": true }, this.#waiting, this.#fold);
 
-  apply({ progress, reasoning, text }) {
+  apply({ notices, progress, reasoning, text }) {
+    if (notices) {
+      for (const old of this.node.querySelectorAll(":scope > .notice")) old.remove();
+      this.node.prepend(...notices.map(notice));
+    }
     if (progress) {
       const bar = progress.total > 0 && element("progress", { max: progress.total, value: progress.done });
       this.#waiting.replaceChildren(`${progress.stage}…`, bar || "");
