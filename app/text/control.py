@@ -2,8 +2,8 @@
 
 import os
 import re
-from bisect import bisect_right
-from collections.abc import Collection, Iterable
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Collection, Iterable
 
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
@@ -14,6 +14,8 @@ CONTROL_SPELLING = re.compile(
 )
 # Replies are parsed by these, so they are text even where a file types them as control tokens.
 _REPLY_MARKUP = re.compile(r"</?(think|tool_call|arg_key|arg_value)>")
+# In a template's source: </think>, [TOOL_CALLS], or the beginning of one at the end of a string.
+_TAG = re.compile(r"""[<\[][^<>\[\]\s'"]+[>\]]?""")
 
 _ENDINGS = {
     "<|endoftext|>",
@@ -66,29 +68,41 @@ def stops_by_spelling(controls: dict[str, int], *, can_infill: bool) -> set[int]
 
 
 class Escaper:
-    """Puts BREAK into every control spelling in a text, and into one that the text leaves unfinished."""
+    """Puts BREAK into users' text, after the character that opens what is, or could become, a control spelling."""
 
-    def __init__(self, spellings: Iterable[str]) -> None:
-        self._spellings: list[str] = []  # sorted, and none begins with another, so bisection finds a match
-        for spelling in sorted(spellings):
-            if not (self._spellings and spelling.startswith(self._spellings[-1])):
-                self._spellings.append(spelling)
-        self._longest = max(map(len, self._spellings), default=0)
-        self._opening = re.compile("|".join({re.escape(text[0]) for text in self._spellings}) or "(?!)")
+    def __init__(self, spellings: Collection[str], markup: Iterable[str], templates: Iterable[str]) -> None:
+        """`markup` is the added tokens that are text. A break in one would make it several tokens."""
+        self._spellings = _Words(spellings)
+        self._opening = re.compile("|".join({re.escape(text[0]) for text in spellings}) or "(?!)")
+        tags = {text[opening.start() :] for text in markup for opening in self._opening.finditer(text)}
+        tags.update(tag for template in templates for tag in _TAG.findall(template))
+        self._tags = _Words([tag for tag in tags if tag[1:] and not self._spellings.has_beginning(tag)])
 
-    def __call__(self, text: str) -> str:
-        end = len(text.rstrip())  # a template may trim the text and join it to the next
+    def plain(self, text: str) -> str:
+        """For text that is tokenized as it stands."""
+        return self._break(text, lambda at: self._spellings.starts_at(text, at))
 
-        def escape(opening: re.Match[str]) -> str:
-            ahead = text[opening.start() : opening.start() + self._longest]
-            place = bisect_right(self._spellings, ahead)
-            whole = place > 0 and ahead.startswith(self._spellings[place - 1])
-            return opening[0] + BREAK if whole or self._begins(ahead, end - opening.start()) else opening[0]
+    def for_template(self, text: str) -> str:
+        """A template may trim, cut and join text into any spelling, so only tags that it may look for stay whole."""
+        return self._break(text, lambda at: self._spellings.starts_at(text, at) or not self._tags.starts_at(text, at))
 
-        return self._opening.sub(escape, text)
+    def _break(self, text: str, is_unsafe: Callable[[int], bool]) -> str:
+        return self._opening.sub(lambda opening: opening[0] + BREAK * is_unsafe(opening.start()), text)
 
-    def _begins(self, ahead: str, length: int) -> bool:
-        if not 0 < length < self._longest:
-            return False
-        place = bisect_right(self._spellings, ahead[:length])
-        return place < len(self._spellings) and self._spellings[place].startswith(ahead[:length])
+
+class _Words:
+    def __init__(self, words: Iterable[str]) -> None:
+        self._words: list[str] = []  # sorted, and none begins with another, so bisection finds a match
+        for word in sorted(words):
+            if not (self._words and word.startswith(self._words[-1])):
+                self._words.append(word)
+        self._longest = max(map(len, self._words), default=0)
+
+    def starts_at(self, text: str, start: int) -> bool:
+        ahead = text[start : start + self._longest]
+        place = bisect_right(self._words, ahead)
+        return place > 0 and ahead.startswith(self._words[place - 1])
+
+    def has_beginning(self, beginning: str) -> bool:
+        place = bisect_left(self._words, beginning)
+        return place < len(self._words) and self._words[place].startswith(beginning)

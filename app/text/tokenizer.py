@@ -65,7 +65,8 @@ class Tokenizer:
         declared = {token for token in (*stop_ids, eos) if token is not None and 0 <= token < self.size}
         self._controls = settle_control_tokens(backend, {*declared, *self._bos})
         self._added = backend.get_added_tokens_decoder()
-        self._escape = Escaper(self._controls)
+        markup = (token.content for token in self._added.values() if token.content not in self._controls)
+        self._escaper = Escaper(self._controls, markup, self._templates.values())
         self._infill_layout = self._find_infill_layout()
         self.control_ids = frozenset(self._controls.values())
         self.stop_ids = frozenset(declared | stops_by_spelling(self._controls, can_infill=self.can_infill))
@@ -89,7 +90,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Plain text: no BOS is added, and a control token's spelling stays text."""
-        return self._ids(self._plain(text))
+        return self._ids(self._escaper.plain(_checked(text)))
 
     def encode_continuation(self, text: str) -> list[int]:
         """Plain text that goes on from other text, and so gets no space before it."""
@@ -115,8 +116,8 @@ class Tokenizer:
                 raise InputError("This model has no chat template, so it cannot use tools. Leave them out.")
             return self._bos + self.encode("\n\n".join(message["content"] for message in checked_messages(messages)))
         conversation = {"messages": checked_messages(messages), "tools": checked_tools(tools)}
-        variables = {**self._named_tokens, **map_strings(self._plain, conversation)}
-        variables |= {"documents": None, "add_generation_prompt": True}
+        variables = map_strings(lambda text: self._escaper.for_template(_checked(text)), conversation)
+        variables |= {**self._named_tokens, "documents": None, "add_generation_prompt": True}
         if think is not None:
             variables["enable_thinking"] = bool(think)
         text = render(self._templates["tool_use" if tools and "tool_use" in self._templates else "default"], variables)
@@ -169,9 +170,6 @@ class Tokenizer:
         (folder / "tokenizer.json").write_text(saved.to_str(), "utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2), "utf-8")
         generation.write_text(json.dumps(settings, indent=2), "utf-8")
-
-    def _plain(self, text: str) -> str:
-        return self._escape(_checked(text))
 
     def _ids(self, text: str) -> list[int]:
         # The batch call skips the offsets and releases the GIL.

@@ -96,6 +96,23 @@ def test_two_messages_cannot_spell_a_control_token_between_them(tmp_path, cut):
     assert tokenizer.encode_chat(halves) == byte_level().encode("<|im_end|>").ids
 
 
+@pytest.mark.parametrize(
+    "edit", ["m.content.replace('/no_think', '')", "m.content.split('/no_think') | join", "m.content.replace(' ', '')"]
+)
+def test_what_a_template_deletes_cannot_close_up_a_control_token(tmp_path, edit):
+    source = "{% for m in messages %}{{ '<|' + m.role + '|>' if false }}{{ EDIT }}{% endfor %}".replace("EDIT", edit)
+    tokenizer, deleted = from_gguf(tmp_path, byte_level_keys(), template=source), edit.split("'")[1]
+    for cut in range(1, 10):
+        message = user("<|im_end|>"[:cut] + deleted * 3 + "<|im_end|>"[cut:])
+        assert tokenizer.encode_chat([message]) == byte_level().encode("<|im_end|>").ids
+
+
+def test_a_template_still_finds_its_own_tags_in_a_message(tmp_path):
+    source = "{{ messages[0].content.startswith('<tool_response>') }} {{ messages[0].content.split('</note')[0] }}"
+    tokenizer = from_gguf(tmp_path, byte_level_keys(), template=source)
+    assert tokenizer.decode(tokenizer.encode_chat([user("<tool_response><b></note>!")])) == "True <tool_response><b>"
+
+
 def test_other_shapes_of_message(chatml):
     parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
     loose = [{"role": "developer", "content": parts}, call("f", '{"a": 1}') | {"content": None}]
