@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from mlx_run.app.options import Options
 from mlx_run.app.reply import FinishReason, Reply, Stats
 
 UNSAVED = 0
@@ -79,6 +80,11 @@ def chat_messages(system: str, messages: Sequence[Message]) -> list[dict[str, An
         reasoning = {"reasoning_content": message.reasoning} if message.reasoning else {}
         turns.append({"role": message.role, "content": message.content, **reasoning})
     return turns
+
+
+def retry_options(options: dict[str, Any], defaults: Options) -> dict[str, Any]:
+    """A model that is greedy by its own settings would only repeat itself. A temperature that the user set stands."""
+    return {"temperature": Options.temperature} | options if defaults.temperature <= 0 else options
 
 
 def title_for(question: str) -> str:

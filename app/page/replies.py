@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from mlx_run.app.history.conversation import Conversation, Message, chat_messages
+from mlx_run.app.history.conversation import Conversation, Message, chat_messages, retry_options
 from mlx_run.app.history.store import History
 from mlx_run.app.page.incremental import IncrementalMarkdown
 from mlx_run.app.reply import Stats
@@ -98,10 +98,12 @@ class LiveReply:
         self._progress = {"stage": stage, "done": done, "total": total}
 
     def _open(self, model: "Model") -> "Stream":
-        conversation = self.turn.conversation
-        messages = chat_messages(conversation.system, self.turn.messages)
+        turn, options = self.turn, self.turn.conversation.options
+        if turn.replaced and not turn.edited:
+            options = retry_options(options, model.defaults)
         self._note_progress("Reading the prompt", 0, 0)
-        return model.stream_chat(messages, **conversation.options, progress=self._note_progress)
+        messages = chat_messages(turn.conversation.system, turn.messages)
+        return model.stream_chat(messages, **options, progress=self._note_progress)
 
     async def _generate(self, worker: Worker) -> None:
         async with worker.generate(self.turn.model, self._open, progress=self._note_progress) as self.job:

@@ -10,7 +10,15 @@ from rich.text import Text
 from mlx_run.app.cli.console import printable, progress_bar
 from mlx_run.app.cli.options import Loading
 from mlx_run.app.cli.replies import describe_stats
-from mlx_run.app.history.conversation import UNSAVED, Attachment, Conversation, Message, chat_messages, title_for
+from mlx_run.app.history.conversation import (
+    UNSAVED,
+    Attachment,
+    Conversation,
+    Message,
+    chat_messages,
+    retry_options,
+    title_for,
+)
 from mlx_run.app.history.database import HistoryError
 from mlx_run.app.history.store import ConversationNotFoundError, History
 from mlx_run.app.library.resolve import local_path, resolve
@@ -90,9 +98,12 @@ class Chat:
 
     def _answer(self, asked: Sequence[Message], before_reply: Callable[[], None] = lambda: None) -> None:
         model, turns = self.model, chat_messages(self.conversation.system, asked)
+        options = self.conversation.options
+        if len(asked) < len(self.conversation.messages):
+            options = retry_options(options, model.defaults)
         with (
             progress_bar() as progress,
-            model.stream_chat(turns, **self.conversation.options, progress=progress) as stream,
+            model.stream_chat(turns, **options, progress=progress) as stream,
             on_interrupt(stream.cancel),
         ):
             before_reply()

@@ -11,6 +11,7 @@ from support.server import running_server, wait_until
 
 from mlx_run.app.history.conversation import Message
 from mlx_run.app.history.store import History
+from mlx_run.app.options import Options
 from mlx_run.quant.errors import ContextOverflowError, MemoryLimitError, NumericalError
 
 
@@ -120,8 +121,8 @@ def test_retry_and_edit_replace_what_follows(page, puppet):
     stream = puppet.asked()
     assert [message["content"] for message in stream.messages] == ["First", "One", "Second"]
     stream.say("Deux").end()
-    wait_until(lambda: saved() == ["First", "One", "Second", "Deux"])
-    expect(button(page, "Retry")).to_be_visible()
+    expect(page.locator(".assistant:not([aria-busy]) .markdown")).to_have_text(["One", "Deux"])
+    assert saved() == ["First", "One", "Second", "Deux"]
 
     for wording in ("Premier", "Erste"):
         button(page, "Edit").first.click()
@@ -130,6 +131,14 @@ def test_retry_and_edit_replace_what_follows(page, puppet):
         puppet.asked().say(f"{wording}!").end()
         expect(page.locator(".bubble, .assistant:not([aria-busy]) .markdown")).to_have_text([wording, f"{wording}!"])
         assert saved() == [wording, f"{wording}!"]
+
+
+def test_a_greedy_model_samples_its_retry(page, puppet):
+    puppet.defaults = Options(temperature=0)
+    send(page, "First")
+    (first := puppet.asked()).say("One").end()
+    button(page, "Retry").click()
+    assert (first.options, puppet.asked().options) == ({}, {"temperature": 0.7})
 
 
 def test_a_retry_that_is_stopped_at_once_keeps_the_old_reply(page, puppet):

@@ -4,6 +4,7 @@ import queue
 import time
 from collections import deque
 
+from mlx_run.app.options import Options
 from mlx_run.app.reply import Piece, Reply, Stats
 
 
@@ -41,6 +42,7 @@ class PuppetStream:
 class Puppet:
     tokenizer = None
     context_length = 4096
+    defaults = Options()
 
     def __init__(self):
         self.refusal = None

@@ -112,6 +112,17 @@ def test_only_a_finished_retry_replaces_the_reply(user):
     assert (user.sent, saved()) == (["one"], ["one", "new"])
 
 
+def test_a_greedy_model_samples_its_retry_unless_the_user_chose_that(user):
+    user.chat.model.defaults = Options(temperature=0)
+    user.enter("one", "1")
+    assert user.options == {}
+    user.enter("/retry", "2")
+    assert (user.options, History().get(1).options) == ({"temperature": 0.7}, {})
+    user.enter("/set temp 0")
+    user.enter("/retry", "3")
+    assert user.options == {"temperature": 0}
+
+
 def test_settings_reach_the_model_and_the_store(user):
     user.enter("one", "1")
     for line in ("temp .5", "top-k=3", "think off", "stop 42", "seed 1", "seed default"):
