@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlx_run.archs.devices import on_gpu
 from mlx_run.quant.errors import MemoryLimitError
 
 SHORT_CHAT_TOKENS = 2048
@@ -19,10 +20,6 @@ _FORCE = "--force tries anyway."
 
 def needed_bytes(weight_bytes: int, cache_bytes: Callable[[int], int], context: int) -> int:
     return weight_bytes + cache_bytes(min(context, SHORT_CHAT_TOKENS))
-
-
-def on_gpu() -> bool:
-    return mx.metal.is_available() and mx.default_device() == mx.gpu
 
 
 def memory_limit() -> int:

@@ -1,12 +1,11 @@
 """The user's settings: one small, versioned JSON file."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from mlx_run.quant.errors import InputError
-from mlx_run.quant.home import home
+from mlx_run.quant.home import home, write_whole
 
 _VERSION = 1
 
@@ -18,21 +17,7 @@ def default_model() -> str | None:
 
 def set_default_model(ref: str | None) -> None:
     """None goes back to the starter."""
-    write_json(_path(), {**_read(), "version": _VERSION, "default_model": ref})
-
-
-def write_json(path: Path, value: Any) -> None:
-    """Replace a file in mlx-run's home in one step: a reader, or a crash, sees the old contents or the new."""
-    import tempfile
-
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
-        draft = Path(folder, path.name)
-        with draft.open("w") as file:
-            json.dump(value, file, indent=2)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+    write_whole(_path(), json.dumps({**_read(), "version": _VERSION, "default_model": ref}, indent=2).encode())
 
 
 def _path() -> Path:

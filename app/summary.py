@@ -9,7 +9,7 @@ from typing import Any
 
 from mlx_run.app import memory
 from mlx_run.archs.blueprint import Blueprint, family_name, plan
-from mlx_run.archs.devices import choose_dtype
+from mlx_run.archs.devices import choose_dtype, dtype_name
 from mlx_run.archs.ops import Ops
 from mlx_run.quant.checkpoint import Checkpoint, open_checkpoint
 from mlx_run.quant.forms import DENSE
@@ -95,5 +95,5 @@ def _destination(tensor: Tensor, planner: Planner) -> tuple[str, float]:
         return "float32", 32
     form, dtype = planner.form_of(tensor.kind, tensor.columns), planner.products.dtype
     if form == DENSE:
-        return str(dtype).rpartition(".")[2], 8 * dtype.size
+        return dtype_name(dtype), 8 * dtype.size
     return str(form), form.bits + (16 * dtype.size if form.mode == "affine" else 8) / form.group

@@ -11,6 +11,10 @@ from mlx_run.quant.errors import InputError
 DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
 
 
+def on_gpu() -> bool:
+    return mx.metal.is_available() and mx.default_device() == mx.gpu
+
+
 def _allows_own_kernels() -> bool:
     choice = os.environ.get("MLX_RUN_KERNELS", "")
     if choice not in ("", "mlx"):
@@ -23,7 +27,11 @@ def uses_cpu_kernels() -> bool:
 
 
 def uses_metal_kernels() -> bool:
-    return _allows_own_kernels() and mx.metal.is_available() and mx.default_device() == mx.gpu
+    return _allows_own_kernels() and on_gpu()
+
+
+def dtype_name(dtype: mx.Dtype) -> str:
+    return next(name for name, each in DTYPES.items() if each == dtype)
 
 
 def choose_dtype(name: str | None) -> mx.Dtype:
@@ -35,14 +43,14 @@ def choose_dtype(name: str | None) -> mx.Dtype:
     return DTYPES[name]
 
 
-def choose_ops(dtype_name: str | None = None) -> Ops:
+def choose_ops(dtype: str | None = None) -> Ops:
     if uses_cpu_kernels():
         from mlx_run.archs.cpu.ops import CpuOps
 
         # Rounded activations keep about 8 bits, as bfloat16 does: fewer than a user who names another type asks for.
-        return CpuOps(choose_dtype(dtype_name), rounds=dtype_name in (None, "bfloat16"))
+        return CpuOps(choose_dtype(dtype), rounds=dtype in (None, "bfloat16"))
     if uses_metal_kernels():
         from mlx_run.archs.metal.ops import MetalOps
 
-        return MetalOps(choose_dtype(dtype_name))
-    return Ops(choose_dtype(dtype_name))
+        return MetalOps(choose_dtype(dtype))
+    return Ops(choose_dtype(dtype))

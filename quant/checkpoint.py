@@ -1,7 +1,6 @@
 """Opening a model's files, whatever their format. Only headers are read."""
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,12 @@ from typing import Any
 from mlx_run.quant.errors import ModelFileError, ModelNotFoundError
 from mlx_run.quant.gguf_file import read_gguf
 from mlx_run.quant.impostors import refuse_impostor
+from mlx_run.quant.parts import part_names
 from mlx_run.quant.safetensors_file import join_quantised, read_safetensors
 from mlx_run.quant.tensors import Tensor
 
 MAX_JSON_BYTES = 16 << 20
 
-_PART_NUMBER = re.compile(r"-\d{5}(?=-of-\d{5})")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -72,7 +71,7 @@ def _open_folder(folder: Path) -> Checkpoint:
     if not ggufs or (_files(folder, ".safetensors") and (folder / "config.json").exists()):
         return _open_safetensors(folder)
     ggufs = [file for file in ggufs if "mmproj" not in file.name.lower()] or ggufs
-    models = {_PART_NUMBER.sub("", file.name): file for file in reversed(ggufs)}
+    models = {part_names(file.name)[0]: file for file in reversed(ggufs)}
     if len(models) > 1:
         names = ", ".join(sorted(file.name for file in models.values()))
         raise ModelFileError(f"{folder} holds several GGUF models; name one of them: {names}.")

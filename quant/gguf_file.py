@@ -1,7 +1,6 @@
 """Reading GGUF headers. Every count, length and offset is checked against the file before it is used."""
 
 import mmap
-import re
 import struct
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -13,6 +12,7 @@ import numpy as np
 from mlx_run.quant.errors import ModelFileError, UnsupportedError
 from mlx_run.quant.impostors import refuse_impostor
 from mlx_run.quant.kinds import ggml_kind
+from mlx_run.quant.parts import part_names
 from mlx_run.quant.tensors import StoredTensor, check_extents
 
 MAX_HEADER_BYTES = 64 << 20
@@ -24,7 +24,6 @@ MAX_DIMENSION = 1 << 31
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _length_at = struct.Struct("<Q").unpack_from
-_PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)?", re.IGNORECASE)
 
 Header = tuple[dict[str, Any], dict[str, StoredTensor]]
 
@@ -119,13 +118,12 @@ def read_gguf(path: Path) -> Header:
     count = metadata.get("split.count", 1)
     if not isinstance(count, int) or count <= 1:
         return metadata, tensors
-    if not (name := _PART_NAME.fullmatch(path.name)) or int(name[3]) != count:
+    if len(names := part_names(path.name)) != count:
         raise ModelFileError(
             f"{path.name} is one of {count} parts; give them all their names, which end like -00001-of-{count:05}.gguf."
         )
     tensors = {}
-    for number in range(1, count + 1):
-        part = path.with_name(f"{name[1]}-{number:05}-of-{name[3]}{name[4] or ''}")
+    for number, part in enumerate(map(path.with_name, names), 1):
         if not part.is_file():
             raise ModelFileError(f"Part {number} of {count} is missing: put {part.name} beside {path.name}.")
         part_metadata, part_tensors = _read_part(part)

@@ -29,7 +29,7 @@ def bench(
     import mlx.core as mx
 
     from mlx_run.app import bench as measuring
-    from mlx_run.app.memory import on_gpu
+    from mlx_run.archs.devices import on_gpu
 
     work, model = measuring.Workload(prompt, reply, depth, repetitions), loading.load()
     measuring.check_fits(model, work)

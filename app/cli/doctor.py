@@ -69,7 +69,7 @@ def _machine() -> list[list[str]]:
     import mlx.core as mx
     import psutil
 
-    from mlx_run.app.memory import format_bytes, memory_limit, on_gpu
+    from mlx_run.app.memory import format_bytes, memory_limit
     from mlx_run.archs import devices
 
     kernels = "MLX's own only"
@@ -79,7 +79,7 @@ def _machine() -> list[list[str]]:
         kernels = "our CPU kernels"
     info = mx.device_info()
     device = f"{info.get('device_name', 'unknown')} ({info.get('architecture', 'unknown')})"
-    room = "is the GPU's working set" if on_gpu() else "is available"
+    room = "is the GPU's working set" if devices.on_gpu() else "is available"
     return [
         ["System", platform.platform()],
         ["Device", f"{mx.default_device().type.name.upper()}: {device}"],
@@ -89,5 +89,5 @@ def _machine() -> list[list[str]]:
             ", ".join([*(f"{name} {version(name)}" for name in _PACKAGES), f"Python {platform.python_version()}"]),
         ],
         ["Kernels", kernels],
-        ["Default dtype", str(devices.choose_dtype(None)).removeprefix("mlx.core.")],
+        ["Default dtype", devices.dtype_name(devices.choose_dtype(None))],
     ]

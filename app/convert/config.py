@@ -8,6 +8,7 @@ from typing import Any
 from mlx_run.app.convert.parameters import HEAD, Parameters
 from mlx_run.archs.blueprint import FORMAT, FORMAT_KEY, Blueprint
 from mlx_run.archs.config import RotaryConfig, Values
+from mlx_run.archs.devices import dtype_name
 from mlx_run.archs.rope import make_rope
 from mlx_run.quant.forms import DENSE, Form
 
@@ -32,7 +33,7 @@ def folder_config(blueprint: Blueprint, parameters: Parameters, stop_ids: list[i
     values |= {
         "tie_word_embeddings": HEAD not in parameters.by_name,
         "eos_token_id": stop_ids,
-        "dtype": str(blueprint.ops.dtype).rpartition(".")[2],
+        "dtype": dtype_name(blueprint.ops.dtype),
         FORMAT_KEY: FORMAT,
     }
     if quantisation := _quantisation(parameters):

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from mlx_run.quant.errors import Error, InputError
+from mlx_run.quant.home import make_private
 
 LOCK_WAIT_SECONDS = 30
 
@@ -54,9 +55,7 @@ def transaction(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connecti
     The journal is SQLite's default one, which is removed at each commit: a write-ahead log would keep deleted text.
     """
     try:
-        path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        path.parent.chmod(0o700)
+        make_private(path.parent).chmod(0o700)
         with closing(sqlite3.connect(path, timeout=LOCK_WAIT_SECONDS, isolation_level=None)) as database:
             path.chmod(0o600)  # SQLite gives the journal the same mode
             database.row_factory = sqlite3.Row

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mlx_run.app.settings import default_model
-from mlx_run.quant.home import home
+from mlx_run.quant.home import home, make_private
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def first_run_advice() -> str | None:
     if given.exists() or default_model() or not (better := suggestion()):
         return None
     try:
-        given.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private(home())
         given.touch()
     except OSError:
         return None  # It could not be given only once.

@@ -1,5 +1,6 @@
 """The models on this machine, with what each is and whether it fits."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,9 +10,9 @@ from typing import Any
 from mlx_run.app.library.files import children, read_object
 from mlx_run.app.library.stores import HUB, StoredModel, find_stored, stored_models
 from mlx_run.app.memory import memory_limit
-from mlx_run.app.settings import write_json
 from mlx_run.quant.errors import Error
-from mlx_run.quant.home import home
+from mlx_run.quant.home import home, write_whole
+from mlx_run.quant.parts import part_names
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def describe(models: Sequence[StoredModel]) -> list[InstalledModel]:
         described.append(InstalledModel(model.name, model.path, model.source, fits=fits, **facts))
     if fresh:
         with suppress(OSError):
-            write_json(cache, {"code": code, "models": known | fresh})
+            write_whole(cache, json.dumps({"code": code, "models": known | fresh}).encode())
     return described
 
 
@@ -77,12 +78,8 @@ def _read_facts(path: Path) -> dict[str, Any]:
 
 def _stamp(path: Path) -> list[int]:
     """Changes with a folder's files, or with a GGUF and the other parts beside it."""
-    stem = path.name.rpartition("-of-")[0].rpartition("-")[0]
-    files = children(path) or (
-        [each for each in children(path.parent) if each.name.startswith(stem)] if stem else [path]
-    )
     stamp = []
-    for file in files:
+    for file in children(path) or map(path.with_name, part_names(path.name)):
         with suppress(OSError):
             status = file.stat()
             stamp += [status.st_size, status.st_ctime_ns]

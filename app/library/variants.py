@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from mlx_run.app.library.reference import HubReference
+from mlx_run.quant.parts import part_names
 
 PREFERRED_TAG = "Q4_K_M"
 CONFIG = "config.json"
@@ -16,7 +17,6 @@ _SETTINGS = re.compile(
 )
 _VOCABULARY = re.compile(r"tokenizer\.json|.+\.tiktoken")
 _OLDER_VOCABULARY = re.compile(r"(tokenizer|tiktoken)\.model|vocab\.json|merges\.txt")
-_PART = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _COMPANION = re.compile(r"(^|[-_.])mmproj|(^|[-_.])imatrix(_\w+)?\.gguf$|^\.", re.IGNORECASE)
 _TAG = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|MXFP4|BF16|FP?16|FP?32)(?:_[A-Z0-9]{1,3})*(?![A-Z0-9])")
 
@@ -120,10 +120,5 @@ def _safetensors(names: Sequence[str]) -> list[str]:
 
 def _ggufs(names: Sequence[str]) -> list[tuple[str, ...]]:
     """The parts of each GGUF model, those that are missing included."""
-    models: dict[tuple[str, ...], None] = {}
-    for name in names:
-        if name.lower().endswith(".gguf") and not _COMPANION.search(name):
-            part = _PART.fullmatch(name)
-            parts = [f"{part[1]}-{n + 1:05}-of-{part[2]}{part[3]}" for n in range(int(part[2]))] if part else []
-            models[tuple(parts or [name])] = None
-    return list(models)
+    models = (name for name in names if name.lower().endswith(".gguf") and not _COMPANION.search(name))
+    return list(dict.fromkeys(map(part_names, models)))

@@ -7,15 +7,13 @@ from contextlib import contextmanager, suppress
 
 from filelock import FileLock, Timeout
 
-from mlx_run.quant.home import home
+from mlx_run.quant.home import home, make_private
 
 
 @contextmanager
 def only_instance(on_later_launch: Callable[[], None]) -> Iterator[bool]:
     """Gives whether this is the first launch; if not, the first has been told. A killed process's lock is free."""
-    folder = home() / "menubar"
-    home().mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder.mkdir(mode=0o700, exist_ok=True)
+    folder = make_private(home() / "menubar")
     with suppress(FileExistsError):
         os.mkfifo(folder / "bell", 0o600)
     bell = os.open(folder / "bell", os.O_RDWR)  # Opened for both, a pipe neither waits for its other end nor ends.

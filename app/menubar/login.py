@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlx_run.app.menubar.launcher import module_command
-from mlx_run.quant.home import home
+from mlx_run.quant.home import home, make_private
 
 LABEL = "org.mlx-run.menubar"
 # launchd reads no shell profile, and without these the agent would find other models and conversations.
@@ -29,7 +29,7 @@ def enable(arguments: Sequence[str]) -> None:
         "ProcessType": "Interactive",  # Any other kind has its CPU and disk throttled.
         "StandardErrorPath": str(home().absolute() / "menubar.log"),  # Not the output, which holds the page's secret.
     }
-    home().mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_private(home())
     agent_path().parent.mkdir(parents=True, exist_ok=True)
     agent_path().write_bytes(plistlib.dumps(agent))
     agent_path().chmod(0o644)  # launchd refuses a file that others may write.

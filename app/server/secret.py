@@ -6,7 +6,7 @@ import tempfile
 from contextlib import suppress
 
 from mlx_run.quant.errors import Error
-from mlx_run.quant.home import home
+from mlx_run.quant.home import home, make_private
 
 
 def page_secret() -> str:
@@ -14,7 +14,7 @@ def page_secret() -> str:
     path = home() / "page-secret"
     try:
         if not path.exists():
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private(home())
             # A link appears whole, and fails if another process was first.
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
                 print(secrets.token_urlsafe(32), file=draft, flush=True)

@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import os
-import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,7 +16,7 @@ import llvmlite.binding as llvm
 
 from mlx_run.quant.cpu.assembly import assembling
 from mlx_run.quant.cpu.target import Target
-from mlx_run.quant.home import home
+from mlx_run.quant.home import home, write_whole
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _lock = threading.RLock()
@@ -90,9 +89,4 @@ def _read(path: Path) -> bytes | None:
 def _write(path: Path, code: bytes) -> None:
     """Without a cache, the next start is only slower."""
     with suppress(OSError):
-        path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(hashlib.sha256(code).digest() + code)
-            draft.replace(path)
+        write_whole(path, hashlib.sha256(code).digest() + code)

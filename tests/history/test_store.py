@@ -88,8 +88,9 @@ def test_a_newer_or_damaged_store_is_refused_untouched():
         assert stored_bytes() == data
 
 
-def test_only_the_user_can_read_the_store_and_its_journal(tmp_path):
-    path = tmp_path / "home" / "history" / "conversations.db"
+def test_only_the_user_can_read_the_store_and_its_journal(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_RUN_HOME", str(tmp_path / "home"))
+    path = History().path
     umask = os.umask(0)
     try:
         with database.transaction(path, write=True):
