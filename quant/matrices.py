@@ -32,7 +32,7 @@ class Run:
     def take(self, rows: Rows) -> "Run":
         if isinstance(rows, range):
             return Run(self.tensor, self.rows[rows.start : rows.stop])
-        return Run(self.tensor, np.asarray(self.rows)[rows])
+        return Run(self.tensor, rows + self.rows.start if isinstance(self.rows, range) else self.rows[rows])
 
 
 @dataclass(frozen=True, eq=False)
