@@ -21,7 +21,7 @@ _tries: weakref.WeakKeyDictionary[Tokenizer, LLTokenizer] = weakref.WeakKeyDicti
 
 
 class Constraint:
-    """Reasoning is left free: the schema applies from </think> on."""
+    """Reasoning is left free, though it cannot end the reply: the schema applies from </think> on."""
 
     def __init__(
         self, tokenizer: Tokenizer, schema: Mapping[str, Any], *, logit_count: int, in_reasoning: bool = False
@@ -39,10 +39,12 @@ class Constraint:
         self._reasoning = Scanner([THINK_END]) if in_reasoning else None
         self._check()
 
-    def allowed(self) -> NDArray[np.bool_] | None:
-        """A flag for each logit, or None while anything goes. Once the JSON is whole, only stop tokens are left."""
+    def allowed(self) -> NDArray[np.bool_]:
+        """A flag for each logit. Stop tokens are allowed once the JSON is whole, and never before."""
         if self._reasoning:
-            return None
+            free = np.ones(self._logit_count, bool)
+            free[[token for token in self._tokenizer.stop_ids if token < self._logit_count]] = False
+            return free
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         return np.unpackbits(bits, count=self._logit_count, bitorder="little").view(np.bool_)

@@ -66,10 +66,10 @@ def test_whitespace_is_bounded(chatml):
     assert not constraint.allowed()[[line, space]].any()
 
 
-def test_reasoning_is_free(tokenizer):
+def test_reasoning_is_free_but_cannot_end_the_reply(tokenizer):
     constraint = constrain(tokenizer, {"const": [1]}, in_reasoning=True)
     for token in tokenizer.encode("any {thing</think>"):
-        assert constraint.allowed() is None
+        assert set(np.flatnonzero(~constraint.allowed()).tolist()) == tokenizer.stop_ids
         constraint.advance(token)
     assert json.loads(wander(tokenizer, constraint)) == [1]
 
