@@ -6,14 +6,13 @@ from mlx_run.app import cluster, memory
 from mlx_run.app.engine.scheduler import Engine
 from mlx_run.app.library.resolve import resolve
 from mlx_run.app.model import Model
-from mlx_run.app.options import model_defaults
+from mlx_run.app.options import checked_context, model_defaults
 from mlx_run.app.text.loading import tokenizer_for
 from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.archs.blueprint import Blueprint, plan
 from mlx_run.archs.devices import choose_ops
 from mlx_run.archs.foreign import ForeignBlueprint
 from mlx_run.quant.checkpoint import open_checkpoint
-from mlx_run.quant.errors import InputError
 from mlx_run.quant.progress import Progress, silent
 
 Ref = str | PathLike[str] | None
@@ -38,7 +37,7 @@ def load(
     ops, found = choose_ops(dtype), resolve(ref, progress=progress)
     checkpoint = open_checkpoint(found.path)
     blueprint = plan(checkpoint, ops, quantize)
-    context = _context_length(context, blueprint.context_length, found.name)
+    context = checked_context(context, blueprint.context_length, found.name)
 
     def needed(each: Blueprint | ForeignBlueprint) -> int:
         return memory.needed_bytes(each.weight_bytes, each.cache_bytes, context)
@@ -62,11 +61,3 @@ def load(
 def load_tokenizer(ref: Ref = None) -> Tokenizer:
     """A model's tokenizer. Of a repository with safetensors, no weights are fetched."""
     return tokenizer_for(open_checkpoint(resolve(ref, weights=False).path))
-
-
-def _context_length(asked: int | None, trained: int, name: str) -> int:
-    if asked is None or asked == 0:
-        return trained
-    if type(asked) is not int or not 2 <= asked <= trained:
-        raise InputError(f"{name} takes a context of 2 to {trained} tokens, not {asked!r}; change --ctx-size.")
-    return asked

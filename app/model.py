@@ -135,6 +135,8 @@ class Model:
         return Stream(engine, Job(prompt, options, room, self.tokenizer.stop_ids, parser, sampler, drafter, constraint))
 
     def _checked(self, ids: Sequence[int], room: int) -> list[int]:
+        if isinstance(ids, bytes | bytearray):  # they would pass for token ids
+            raise InputError("A prompt is text or a list of token ids; decode bytes to text first.")
         try:
             checked = list(map(operator.index, ids.tolist() if hasattr(ids, "tolist") else ids))
         except TypeError:
@@ -143,9 +145,8 @@ class Model:
             raise InputError("The prompt is empty; give the model some text to start from.")
         network = self._engine.network
         if len(checked) + room > self.context_length:
-            remedy = f" or raise --ctx-size (up to {network.context_length})" * (
-                self.context_length < network.context_length
-            )
+            can_grow = self.context_length < network.context_length
+            remedy = f" or load the model with a larger context (up to {network.context_length})" * can_grow
             raise ContextOverflowError(
                 f"The prompt has {len(checked)} tokens, but the context holds {self.context_length}"
                 f"{', the reply included' * room}; shorten it{remedy}."

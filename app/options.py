@@ -52,6 +52,14 @@ class Options:
         return replace(self, **given)
 
 
+def checked_context(asked: int | None, trained: int, name: str) -> int:
+    if asked is None or asked == 0:
+        return trained
+    if type(asked) is not int or not 2 <= asked <= trained:
+        raise InputError(f"{name} takes a context of 2 to {trained} tokens, not {asked!r}; ask for one in that range.")
+    return asked
+
+
 def _whole(least: float = -math.inf, most: float = math.inf) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most
 

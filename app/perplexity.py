@@ -27,11 +27,8 @@ def measure(
     model: Model, text: str, *, chunk_size: int = 512, chunks: int | None = None, progress: Progress = silent
 ) -> Perplexity:
     """Cut the text's tokens into chunks, run each afresh, and score its second half. A shorter rest is dropped."""
-    if not SHORTEST_CHUNK <= chunk_size <= model.context_length:
-        raise InputError(
-            f"{model.name} takes chunks of {SHORTEST_CHUNK} to {model.context_length} tokens, not {chunk_size}; "
-            "change --ctx-size."
-        )
+    if chunk_size < SHORTEST_CHUNK:
+        raise InputError(f"A chunk needs at least {SHORTEST_CHUNK} tokens, not {chunk_size}; raise --ctx-size.")
     bos = model.tokenizer.encode_prompt("")
     ids = bos + model.tokenizer.encode(text.removesuffix("\n"))
     count = min(len(ids) // chunk_size, chunks or len(ids))

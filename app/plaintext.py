@@ -40,7 +40,9 @@ def _decode(data: bytes, name: str) -> str:
         if data.startswith(marks):
             raise InputError(f"{name} is {encoding}, not UTF-8: convert it with `iconv -f {encoding} -t UTF-8`.")
     if b"\0" in data:
-        raise InputError(f"{name} holds NUL bytes, so it is binary or UTF-16, not UTF-8 text: convert it first.")
+        raise InputError(
+            f"{name} holds NUL bytes, so it is binary or UTF-16: for text, try `iconv -f UTF-16LE -t UTF-8`."
+        )
     try:
         return data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:

@@ -21,7 +21,10 @@ def bench(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure prefill and decoding, as llama-bench's pp512 and tg128 do."""
+    """Measure a model's speed.
+
+    Prefill and decoding are timed as in llama-bench's pp512 and tg128.
+    """
     import platform
     from dataclasses import asdict
     from importlib.metadata import version

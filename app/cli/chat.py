@@ -34,6 +34,7 @@ def chat(
 
     from mlx_run.app.history.conversation import Conversation
     from mlx_run.app.history.store import History
+    from mlx_run.app.library.resolve import local_path
     from mlx_run.app.terminal.chat import Chat
     from mlx_run.app.terminal.loop import converse
 
@@ -44,6 +45,8 @@ def chat(
             raise InputError("There is no conversation to continue yet: `mlx-run chat` starts one.")
     conversation = Conversation() if resume is None else history.get(resume)
     if loading.ref is None and conversation.model:
+        if conversation.model.startswith("/") and not local_path(conversation.model):
+            raise InputError(f"This conversation's model, {conversation.model}, is gone: name one with -m.")
         loading = replace(loading, model=conversation.model)
     session = Chat(Console(), history, conversation, loading, stats=stats)
     session.change(

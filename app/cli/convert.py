@@ -14,7 +14,7 @@ def convert(
     model: ModelArgument,
     out: Annotated[str, Argument(metavar="OUT", help="The folder to write, which must not exist yet.")],
     quantize: Annotated[
-        int | None, Option("-q", "--quantize", metavar="BITS", help="Quantise what is wider to BITS. Lossy.")
+        int | None, Option("-q", "--quantize", metavar="BITS", help="Quantise matrices of more bits to BITS. Lossy.")
     ] = None,
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"] | None,

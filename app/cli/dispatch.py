@@ -1,6 +1,7 @@
 """From a command line to its command, importing no other."""
 
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -17,6 +18,7 @@ from mlx_run.app.cli.console import has_keyboard, print_error
 PROGRAM = "mlx-run"
 _OWN_OPTIONS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
 _HABITS = {"help": "--help", "version": "--version", "list": "models", "ls": "models", "run": "chat -m MODEL"}
+_MODEL_HABITS = {"run": "-m", "show": "inspect"}
 
 
 def dispatch(arguments: list[str]) -> int:
@@ -32,7 +34,7 @@ def dispatch(arguments: list[str]) -> int:
         return 1
     except typer.TyperException as error:
         command = getattr(getattr(error, "ctx", None), "command_path", PROGRAM)
-        message = error.format_message()
+        message = error.format_message().replace("Value error, ", "")
         dashed_text = any(word.startswith("-") and " " in word.partition("=")[0] for word in arguments)
         remedy = "Put `--` before text that starts with a dash." if dashed_text else f"See `{command} --help`."
         print_error(f"{message}{'' if message.endswith(('.', '?')) else '.'} {remedy}")
@@ -131,10 +133,20 @@ class _Commands(TyperGroup):
 
 def _refuse_slip(ctx: Any, args: Sequence[str]) -> None:
     """A mistyped command would otherwise be a prompt, and might start a download."""
-    word = args[0]
-    if word.isalpha() and word.islower() and len(args) <= 2:
+    word, *rest = args
+    meant = None
+    if word in _MODEL_HABITS and rest and _is_model(rest[0]):
+        meant = f"{_MODEL_HABITS[word]} {shlex.join(rest)}"
+    elif not rest and _is_model(word):
+        meant = f"-m {shlex.quote(word)}"
+    elif word.isalpha() and word.islower() and len(rest) <= 1:
         meant = _HABITS.get(word) or next(iter(get_close_matches(word, COMMANDS, cutoff=0.8)), None)
-        if meant:
-            ctx.fail(
-                f"'{word}' is not a command: try `{PROGRAM} {meant}`, or `{PROGRAM} prompt {word}` to ask a model."
-            )
+    if meant:
+        ctx.fail(f"'{word}' is not a command: try `{PROGRAM} {meant}`, or `{PROGRAM} prompt {word}` to ask a model.")
+
+
+def _is_model(word: str) -> bool:
+    from mlx_run.app.library.catalog import catalog_model
+    from mlx_run.app.library.stores import find_stored
+
+    return " " not in word and bool(catalog_model(word) or find_stored(word))

@@ -30,6 +30,13 @@ def overview(context: Context, limit: LimitOption = PAGE_LENGTH, as_json: JsonOp
     """List, search, export and delete saved conversations."""
     if context.invoked_subcommand is None:
         _print_listings("", limit, as_json)
+        return
+    given = {"limit": limit} if limit != PAGE_LENGTH else {}
+    given |= {"as_json": True} if as_json else {}
+    command = context.command.commands[context.invoked_subcommand]  # type: ignore[attr-defined]
+    if unknown := given.keys() - {parameter.name for parameter in command.params}:
+        context.fail(f"{command.name} does not take {'--limit' if 'limit' in unknown else '--json'}.")
+    context.default_map = {command.name: given}
 
 
 @history.command("list")
@@ -73,7 +80,9 @@ def export(ids: IdsArgument = None, every: AllOption = False, as_json: JsonOptio
 
 
 @history.command()
-def rename(conversation_id: IdArgument, title: Annotated[list[str], Argument(metavar="TITLE")]) -> None:
+def rename(
+    conversation_id: IdArgument, title: Annotated[list[str], Argument(metavar="TITLE", help="The new title.")]
+) -> None:
     """Give a conversation a new title."""
     _store().update(conversation_id, title=argument_text(" ".join(title), "The title"))
 

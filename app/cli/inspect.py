@@ -24,11 +24,12 @@ def inspect(
 
     from mlx_run.app.library.resolve import resolve
     from mlx_run.app.memory import memory_limit
+    from mlx_run.app.options import checked_context
     from mlx_run.app.summary import summarise
 
     found = resolve(model, download=False)
     summary = summarise(found.path, dtype=dtype, quantize=quantize)
-    context = context or summary.context_length
+    context = checked_context(context, summary.context_length, found.name)
     cache_bytes = summary.cache_bytes(context)
     limit = memory_limit()
     report = {

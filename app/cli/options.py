@@ -64,7 +64,7 @@ class Loading:
     """Which model, and how to load it."""
 
     model: ModelOption = None
-    hf_repo: Annotated[str | None, Option("--hf-repo", metavar="REPO", help="Same as -m owner/repo[:Q4_K_M].")] = None
+    hf_repo: Annotated[str | None, Option("-hf", "--hf-repo", metavar="REPO", help="As -m owner/repo[:Q4_K_M].")] = None
     hf_file: Annotated[str | None, Option("--hf-file", metavar="FILE", help="The file in --hf-repo.")] = None
     context: ContextOption = None
     dtype: DtypeOption = None
@@ -135,7 +135,11 @@ class Sampling:
         for name in ("max_tokens", "seed"):
             if given.get(name) == -1:
                 del given[name]
-        Options().merged(**given)
+        try:
+            Options().merged(**given)
+        except InputError as error:
+            name, _, rest = str(error).partition(" ")
+            raise InputError(f"--{name.replace('_', '-')} {rest}") from None
         return given
 
 

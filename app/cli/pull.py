@@ -1,11 +1,17 @@
 """`mlx-run pull`: fetch a model without running it."""
 
+from typing import Annotated
+
+from typer import Argument
+
 from mlx_run.app.cli.console import notice, printable, progress_bar
-from mlx_run.app.cli.options import ModelArgument
+from mlx_run.app.cli.options import complete_model
 from mlx_run.quant.errors import InputError
 
+_MODEL = "A short name, owner/repo[:Q4_K_M] or its address."
 
-def pull(model: ModelArgument) -> None:
+
+def pull(model: Annotated[str, Argument(metavar="MODEL", help=_MODEL, autocompletion=complete_model)]) -> None:
     """Download a model, or update it.
 
     A download that was stopped resumes. Prints the name that the model runs by.

@@ -32,7 +32,10 @@ def serve(
         int, Option(min=0, max=365 * DAY, metavar="SECONDS", help="Unload a model unused for so long. 0: never.")
     ] = int(ServerSettings.idle_seconds),
 ) -> None:
-    """Serve the chat page, and OpenAI's, Anthropic's and llama.cpp's APIs."""
+    """Serve the chat page and the HTTP APIs.
+
+    They are OpenAI's, Anthropic's and llama.cpp's /infill.
+    """
     from mlx_run.app.server import serving
 
     settings = ServerSettings(

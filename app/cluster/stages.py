@@ -107,16 +107,19 @@ class Leader:
         return stream
 
     def _idle(self) -> None:
+        is_known = False
         try:
             while not self._closed.wait(NAP_SECONDS):
                 with self._lock:
+                    is_known = self._link.lost is not None
                     if time.monotonic() - self._last_pass > 2 * NAP_SECONDS and not self._closed.is_set():
                         self._answer()
                         self._send({"nap": NAP_SECONDS})
         except RankLostError as error:
-            # A running reply raises this itself. An idle server would go on listening with no model behind it.
-            if not self._closed.wait(GRACE_SECONDS):
+            # A running reply raises this itself. Otherwise it is said at once, since the launcher is about to end us.
+            if not (is_known and self._closed.wait(GRACE_SECONDS)):
                 print(f"mlx-run: {error}", file=sys.stderr, flush=True)
+            if not self._closed.wait(GRACE_SECONDS):  # a server would go on listening with no model behind it
                 os._exit(1)
 
     def _close(self) -> None:

@@ -39,7 +39,7 @@ CATALOG = (
         2.39,
         3.6,
     ),
-    _model("phi3-small", "microsoft/Phi-3-small-8k-instruct", "Phi-3-small, 7B, 16-bit: -q 4 fits 16 GB", 14.8, 15.1),
+    _model("phi3-small", "microsoft/Phi-3-small-8k-instruct", "Phi-3-small, 7B: general chat, unquantised", 14.8, 15.1),
     _model(
         "glm-4.7-flash",
         "unsloth/GLM-4.7-Flash-GGUF/GLM-4.7-Flash-Q4_K_M.gguf",

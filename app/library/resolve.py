@@ -4,10 +4,11 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlx_run.app.library.catalog import CATALOG, STARTER
+from mlx_run.app.library.catalog import CATALOG, STARTER, catalog_model
 from mlx_run.app.library.files import exists, expand
 from mlx_run.app.library.reference import HubReference
 from mlx_run.app.library.stores import find_stored, hub_reference, stored_models
+from mlx_run.app.library.variants import is_quantisation
 from mlx_run.app.settings import default_model
 from mlx_run.quant.errors import ModelNotFoundError
 from mlx_run.quant.progress import Progress, silent
@@ -55,6 +56,9 @@ def downloadable(name: str) -> HubReference:
     if "://" in name:
         raise ModelNotFoundError(f"{name} is not a model's address on huggingface.co: download it, and give its path.")
 
+    short, _, tag = name.partition(":")
+    if (known := catalog_model(short)) and is_quantisation(tag):
+        raise ModelNotFoundError(f"{known.name} is not a GGUF model, so it has no {tag}: leave that out, or use -q.")
     if ":" in name and "/" not in name:
         raise ModelNotFoundError(
             f"No model here is called '{name}', and mlx-run does not fetch from Ollama: `ollama pull` it, or give a "

@@ -56,8 +56,12 @@ def find_stored(name: str, *, weights: bool = True) -> StoredModel | None:
         if reference.revision != MAIN:
             return None
     names = {f"{site}{name}{tag}".casefold() for site in ("", "hf.co/") for tag in ("", ":latest")}
-    named = [model for model in stored_models() if model.name.casefold() in names]
+    named = [model for model in stored_models() if names & _spellings(model)]
     return min(named, key=lambda model: not model.whole, default=None)
+
+
+def _spellings(model: StoredModel) -> set[str]:
+    return {model.name.casefold(), f"{model.source}:{model.name}".casefold()}
 
 
 def _copies(reference: HubReference, weights: bool) -> Iterator[dict[Variant, StoredModel]]:

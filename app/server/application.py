@@ -15,16 +15,23 @@ from mlx_run.app.server.settings import ServerSettings
 from mlx_run.app.server.worker import Worker
 from mlx_run.quant.errors import Error
 
+NO_ENDPOINT = (
+    "There is no such endpoint. This server has /v1/chat/completions, /v1/completions, /v1/messages, /v1/models, "
+    "/infill and /health."
+)
+
 
 def create_app(worker: Worker, settings: ServerSettings) -> Starlette:
     async def refuse(request: Request, error: Exception) -> Response:
         return error_response(request.scope["path"], error)
 
-    return Starlette(
-        routes=[
-            *api_routes(worker),
-            *page_routes(worker),
-        ],
+    async def no_endpoint(*_: object) -> None:
+        raise HTTPException(404, NO_ENDPOINT)
+
+    app = Starlette(
+        routes=[*api_routes(worker), *page_routes(worker)],
         middleware=[Middleware(Guards, settings, page_secret())],
         exception_handlers=dict.fromkeys((Error, HTTPException, ClientDisconnect, Exception), refuse),
     )
+    app.router.default = no_endpoint
+    return app

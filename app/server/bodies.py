@@ -1,5 +1,6 @@
 """Reading request bodies. A parameter is honoured, harmless, or refused by name: never silently dropped."""
 
+import codecs
 import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -76,7 +77,7 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 async def read_body(request: Request, kind: type[AnyBody]) -> AnyBody:
     try:
-        data = parse_json(await request.body())
+        data = parse_json((await request.body()).removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise InputError(f"The request's body is not JSON in UTF-8: {error}.") from None
     if not isinstance(data, dict):
@@ -88,4 +89,6 @@ async def read_body(request: Request, kind: type[AnyBody]) -> AnyBody:
         problem = UNSUPPORTED if first["type"] == "extra_forbidden" else first["msg"].removeprefix("Value error, ")
         if first["type"] == "model_type":
             problem = "Input should be an object"
+        if first["type"] == "literal_error" and first["ctx"]["expected"] == "'text'":
+            problem = "mlx-run reads only text. Leave out images, audio and documents."
         raise ParameterError(".".join(map(str, first["loc"]))[:200], problem[:400]) from None

@@ -87,9 +87,11 @@ class ModelPool:
         while target not in self._models:
             try:
                 self._load(target, progress)
-            except MemoryLimitError:
-                if not self._models:
+            except MemoryLimitError as error:
+                if not self._models and target == self.main:
                     raise
+                if not self._models:
+                    raise MemoryLimitError(f"{error} Those options need `mlx-run serve -m`.") from None
                 if not self.make_room(busy):
                     self._blocked = target, busy
                     return None

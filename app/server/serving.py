@@ -17,7 +17,7 @@ from mlx_run.app.server.guards import check_exposure
 from mlx_run.app.server.secret import page_address
 from mlx_run.app.server.settings import ServerSettings
 from mlx_run.app.server.worker import Worker
-from mlx_run.quant.errors import Error
+from mlx_run.quant.errors import Error, InputError
 from mlx_run.quant.progress import Progress, silent
 
 WILDCARDS = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -35,6 +35,8 @@ class RunningServer:
 def serve(settings: ServerSettings, on_ready: Callable[[RunningServer], None], progress: Progress = silent) -> None:
     """Serves until stopped or interrupted. `on_ready` is called once the port answers healthy."""
     check_exposure(settings)
+    if (settings.quantize or settings.force) and settings.model is None and not launched():
+        raise InputError("-q and --force apply to the -m model alone: name one, or leave them out.")
     worker = Worker(settings)
     with closing(worker.pool):
         if launched():

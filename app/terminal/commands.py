@@ -60,6 +60,8 @@ def obey(chat: Chat, line: str) -> None:
     name, argument = _ALIASES.get(match[1], match[1]), match[2] or ""
     if len(begun := [each for each in _COMMANDS if each.startswith(name)]) == 1:
         name = begun[0]
+    if name not in _COMMANDS and begun:
+        raise InputError(f"/{name} could be {' or '.join(f'/{each}' for each in begun)}: type more of it.")
     if name not in _COMMANDS:
         way_on = next((f"did you mean /{near}?" for near in get_close_matches(name, _COMMANDS)), "/help lists them.")
         raise InputError(f"/{name} is not a command: {way_on} A space before it sends it as text.")

@@ -149,8 +149,10 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return spelling.replace(SPACE_MARK, " ").encode()
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the files that transformers reads, and sets the stop tokens in generation_config.json."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
         saved = Backend.from_str(self._backend.to_str())
         saved.normalizer = self._normalizer
         bos = [{"id": "bos", "ids": self._bos, "tokens": [self._named_tokens["bos_token"]]}] if self._bos else []

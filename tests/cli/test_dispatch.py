@@ -43,7 +43,17 @@ def test_a_pipe_never_starts_a_chat():
     assert command_for(["-m", "x"]) == ["prompt", "-m", "x"]
 
 
-@pytest.mark.parametrize(("typed", "meant"), [("modles", "models"), ("list", "models"), ("run phi3", "chat -m")])
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("modles", "models"),
+        ("list", "models"),
+        ("run llama9", "chat -m"),
+        ("run phi3 hello", "-m phi3 hello"),
+        ("show phi3", "inspect phi3"),
+        ("starter", "-m starter"),
+    ],
+)
 def test_a_mistyped_command_starts_no_download(refused, hub, monkeypatch, typed, meant):
     monkeypatch.setattr("mlx_run.app.cli.dispatch.has_keyboard", lambda: True)
     assert f"try `mlx-run {meant}" in refused(*typed.split())
@@ -64,7 +74,7 @@ def test_a_mistyped_command_starts_no_download(refused, hub, monkeypatch, typed,
         (["models", "extra\nline\x1b[2J"], "extra"),
         ([], "There is no prompt"),
         (["infill"], "--prefix"),
-        (["hi", "--top-p", "7"], "top_p"),
+        (["hi", "--top-p", "7"], "--top-p must be from 0 to 1"),
         (["hi", "--hf-file", "a.gguf"], "needs --hf-repo"),
         (["hi", "-m", "a", "--hf-repo", "a/b"], "only one"),
         (["hi", "--raw", "-s", "Be brief"], "--raw"),

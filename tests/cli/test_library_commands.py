@@ -92,7 +92,7 @@ def test_a_default_must_be_a_model_but_need_not_be_here(cli, refused, machine, h
     assert (cli("default").out, hub.requests) == ("phi3\n", [])
 
 
-def test_inspect(cli, gguf):
+def test_inspect(cli, refused, gguf):
     from gguf import GGUFReader
 
     tensors = GGUFReader(gguf).tensors
@@ -101,6 +101,7 @@ def test_inspect(cli, gguf):
     assert sum(kind["count"] for kind in short["tensor_types"]) == len(tensors)
     assert long["cache_bytes"] == 2 * short["cache_bytes"] > 0
     assert "at 512 tokens" in cli("inspect", gguf, "-c", 512).out
+    assert "takes a context of 2 to" in refused("inspect", gguf, "-c", 10**6)
 
 
 def test_inspect_downloads_nothing(refused, hub):

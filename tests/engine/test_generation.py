@@ -150,6 +150,7 @@ def test_defaults_come_from_the_model(tmp_path):
     "prompt, options, cause",
     [
         ("", {}, "empty"),
+        (b"hi", {}, "decode bytes"),
         ([264], {}, "Token 264"),
         ([-1], {}, "Token -1"),
         ([{"role": "user"}], {}, "call chat"),

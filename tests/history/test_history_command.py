@@ -32,6 +32,13 @@ def test_list_and_search(history):
     assert "No conversation holds" in history("search", "yeast")
 
 
+def test_options_may_come_before_the_subcommand(history):
+    assert [row["id"] for row in json.loads(history("--json", "-n", "1", "search", "water").partition("There")[0])] == [
+        2
+    ]
+    assert "show does not take --json" in history("--json", "show", "1", code=2)
+
+
 def test_show_and_export(history):
     assert history("show", "1").endswith("> Bake bread\n\nAbout Bake bread\n\nHmm.\n\nUse flour and water.\n\n")
     assert history("export", "1").endswith("## You\n\nBake bread\n\n## phi3\n\n> Hmm.\n\nUse **flour** and water.\n")

@@ -18,6 +18,16 @@ def test_paths(machine):
     assert resolve("mes modèles/").path == file.parent
 
 
+def test_any_name_may_say_its_source(machine):
+    file = write(machine / ".lmstudio/models/pub/repo/m-Q4_K_M.gguf")
+    assert resolve("lmstudio:pub/repo:q4_k_m").path == file
+
+
+def test_a_checkpoints_short_name_has_no_quantisations(machine):
+    with pytest.raises(Error, match="starter is not a GGUF model"):
+        resolve("starter:Q4_K_M")
+
+
 @pytest.mark.parametrize(
     "ref", ["x.gguf", "models/x.GGUF", "here/sub/x.gguf", "./a/b", "/a/b", "~/a", "~nobody-at-all/a", Path("a/b")]
 )

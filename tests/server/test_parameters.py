@@ -1,5 +1,7 @@
 """A parameter is honoured, harmless, or a 400 that names it."""
 
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -95,8 +97,13 @@ def test_a_body_that_is_no_json_object(http, body):
     assert "JSON" in response.json()["error"]["message"]
 
 
+def test_a_body_may_come_from_a_file_with_a_byte_order_mark(http):
+    assert http.post(TEXT, content=json.dumps(BODIES[TEXT]).encode("utf-8-sig")).status_code == 200
+
+
 def test_unknown_paths_and_methods_get_json(http):
-    assert http.get("/v1/embeddings").json()["error"]["type"] == "not_found_error"
+    error = http.get("/v1/embeddings").json()["error"]
+    assert (error["type"], CHAT in error["message"]) == ("not_found_error", True)
     response = http.get(CHAT)
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
 

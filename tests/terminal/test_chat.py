@@ -210,4 +210,6 @@ def test_the_chat_needs_a_terminal(capsys):
 def test_a_near_miss_names_the_command(user):
     with pytest.raises(InputError, match="did you mean /retry"):
         user.enter("/rety")
+    with pytest.raises(InputError, match="/system or /set or /stats"):
+        user.enter("/s")
     assert "/retry" in user.enter("/he")

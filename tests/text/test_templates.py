@@ -65,6 +65,11 @@ def test_templates_render_as_in_transformers(tmp_path, think):
     assert load(tmp_path).encode_chat(messages, tools=tools, think=think) == expected
 
 
+def test_a_tokenizer_is_saved_to_a_new_folder_by_name(chatml, tmp_path):
+    chatml.save(f"{tmp_path}/new/folder")
+    assert (tmp_path / "new/folder/tokenizer.json").is_file()
+
+
 def test_thinking_is_closed_where_the_template_has_no_switch(tmp_path):
     tokenizer = from_gguf(tmp_path, byte_level_keys(), template="<think>")
     assert tokenizer.decode(tokenizer.encode_chat([user("a")], think=False)).split() == ["<think>", "</think>"]
