@@ -4,6 +4,7 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from support.server import client_for, running_server
 from support.tiny import write_tiny
 
@@ -30,7 +31,7 @@ def chat(request, gpt):
     def ask(messages=HELLO, **options):
         if request.param == "whole":
             return gpt.chat.completions.create(model="tiny", messages=messages, **options)
-        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        state = ChatCompletionStreamState()
         options |= {"stream": True, "stream_options": {"include_usage": True}}
         for chunk in gpt.chat.completions.create(model="tiny", messages=messages, **options):
             state.handle_chunk(chunk)

@@ -10,14 +10,13 @@ from itertools import pairwise
 
 import pyte
 import pytest
+from support import slow_chat
+from support.slow_chat import ENDLESS
 
 from mlx_run.app.history.store import History
 
 PATIENCE = 90
 COLUMNS, ROWS = 100, 200
-ENDLESS = "Count from 1 to 1000, like this: 1, 2, 3, 4, 5,"
-# A controlling terminal is what turns Ctrl-C into a signal.
-START = "import os; os.login_tty(os.dup(0)); from mlx_run.app.cli import main; main()"
 
 
 class Terminal:
@@ -27,7 +26,7 @@ class Terminal:
         self.output = pyte.ByteStream(self.screen)
         self.device, inner = os.openpty()
         termios.tcsetwinsize(inner, (ROWS, COLUMNS))
-        command = [sys.executable, "-c", START, *map(str, arguments)]
+        command = [sys.executable, "-P", slow_chat.__file__, *map(str, arguments)]
         self.process = subprocess.Popen(
             command, stdin=inner, stdout=inner, stderr=inner, env=os.environ | {"TERM": "xterm"}
         )
