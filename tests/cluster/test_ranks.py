@@ -57,7 +57,7 @@ def test_ranks_with_different_weights_are_refused(tmp_path):
 def assert_lost(process):
     code, _, errors = outcome(process, timeout=20)
     assert code == 1
-    assert "another rank has ended" in errors.splitlines()[-1]
+    assert "another rank has ended" in [line for line in errors.splitlines() if not line.startswith("[ring]")][-1]
     assert "Traceback" not in errors
 
 
