@@ -38,7 +38,7 @@ def test_ranks_give_the_tokens_that_one_process_gives(tmp_path, monkeypatch, fam
 def test_the_launcher_prints_the_reply_once(tmp_path, count):
     command = [*CLI, "-m", write_tiny(tmp_path), *ASK]
     launcher = shutil.which("mlx.launch", path=Path(sys.executable).parent)
-    hosts = ["--backend", "ring", "--hosts", "127.0.0.1", "-n", count, "--starting-port", str(free_ports(1)[0] - 20000)]
+    hosts = ["--backend", "ring", "--hosts", "127.0.0.1", "-n", count, "--starting-port", str(free_ports(2)[0])]
     alone, launched = (
         subprocess.run(each, stdin=subprocess.DEVNULL, capture_output=True, timeout=120, check=True).stdout
         for each in (command, [launcher, *hosts, "--", *command])

@@ -5,11 +5,24 @@ import os
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
+from itertools import cycle, islice
+
+# A port that the system picked could go to another test's server before a rank binds it. These lie below that range,
+# and each of pytest's workers has its own.
+FIRST_PORT = 12_000 + 300 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+PORTS = cycle(range(FIRST_PORT, FIRST_PORT + 300))
+
+
+def is_free(port):
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    return list(islice(filter(is_free, PORTS), count))
 
 
 @contextmanager
