@@ -4,6 +4,8 @@ Each lane holds a unit of weights, and meets a record of a token's activations: 
 and a word of the record at each step.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -21,6 +23,8 @@ _EACH_BYTE = 0x01010101
 # Twice e2m1's values are whole numbers; with this added, none is negative.
 _E2M1_OFFSET = 12
 _E2M1_BYTES = [_E2M1_OFFSET + sign * twice for sign in (1, -1) for twice in (0, 1, 2, 3, 4, 6, 8, 12)]
+
+Sums = list[list[Variable]]
 
 
 class Unit(NamedTuple):
@@ -48,11 +52,21 @@ class Arithmetic:
     def record_words(self) -> int:
         return self.steps
 
-    def encode(self, x: Value) -> list[Value]:
-        """The words of a unit's record."""
-        return [x]
+    @property
+    def run(self) -> int:
+        """Consecutive units whose activations are encoded together."""
+        return 1
 
-    def add_products(self, sums: list[list[Variable]], units: list[Unit], records: list[Pointer]) -> None:
+    def encode(self, x: Value) -> list[list[Value]]:
+        """The words of each record of a run."""
+        return [[x]]
+
+    @contextmanager
+    def running(self, sums: Sums, records: list[Pointer]) -> Iterator[Sums]:
+        """Gives the sums to which products within one run must be added. The records are any of that run's."""
+        yield sums
+
+    def add_products(self, sums: Sums, units: list[Unit], records: list[Pointer]) -> None:
         """Add each record times each unit to `sums` [record][unit]. A record's words may be scalars or vectors."""
         lanes = target().lanes
         partials = [[self.begin(record).stretch(lanes)] * len(units) for record in records]
@@ -85,8 +99,8 @@ class PairArithmetic(Arithmetic):
     def steps(self) -> int:
         return self.unit // 2
 
-    def encode(self, x: Value) -> list[Value]:
-        return [narrow(x, BF16).view(U32)]
+    def encode(self, x: Value) -> list[list[Value]]:
+        return [[narrow(x, BF16).view(U32)]]
 
     def operand(self, words: list[Value], scaling: list[Value], step: int) -> Value:
         return words[step]
@@ -99,9 +113,9 @@ class PairArithmetic(Arithmetic):
 
 
 class ByteArithmetic(Arithmetic):
-    """Codes as they are, times activations rounded to int8 with a scale for each unit.
+    """Affine codes as they are, times activations rounded to int8 with a scale for each run.
 
-    A record ends with that scale, and with the activations' sum, which the bias or e2m1's offset multiplies.
+    A record ends with that scale, and with the activations' sum, which the bias multiplies.
     """
 
     @property
@@ -113,36 +127,31 @@ class ByteArithmetic(Arithmetic):
         return self.steps + 2
 
     @property
-    def _is_affine(self) -> bool:
-        return self.layout.form.mode == "affine"
-
-    @property
     def _codes_in_byte(self) -> int:
         """0 where codes straddle bytes."""
         return 0 if 8 % self.layout.bits else 8 // self.layout.bits
 
-    def encode(self, x: Value) -> list[Value]:
+    def encode(self, x: Value) -> list[list[Value]]:
         # Compared as integers, infinity and NaN are the largest, and so reach the output through the scale.
         largest = maximum(fold(abs(x).view(I32), maximum).view(F32), 1e-30)
         codes, scale = nearest(x * (127 / largest)), largest * (1 / 127)
         apart = self._codes_in_byte or 1
         order = [(step // apart * 4 + byte) * apart + step % apart for step in range(self.steps) for byte in range(4)]
-        tail = [scale, total(codes).to(F32) * scale] if self._is_affine else [scale * 0.5, total(codes) * -_E2M1_OFFSET]
-        return [codes.to(I8).pick(order).view(U32), *tail]
+        units = (codes.pick(range(start, start + self.unit)) for start in range(0, codes.lanes, self.unit))
+        return [[unit.to(I8).pick(order).view(U32), *self._tail(scale, total(unit))] for unit in units]
+
+    def _tail(self, scale: Value, summed: Value) -> list[Value]:
+        return [scale, summed.to(F32) * scale]
 
     def operand(self, words: list[Value], scaling: list[Value], step: int) -> Value:
         bits = self.layout.bits
         if not self._codes_in_byte:
             return _spread(bits_from(words, 4 * bits * step, 4 * bits), bits)
         word, place = divmod(step, self._codes_in_byte)
-        codes = (words[word] >> (place * bits)) & (((1 << bits) - 1) * _EACH_BYTE)
-        if self._is_affine:
-            return codes
-        table = U8.of(_E2M1_BYTES * (codes.lanes // 4))
-        return call(_x86("pshuf.b"), table.type, table, codes.view(U8)).view(U32)
+        return (words[word] >> (place * bits)) & (((1 << bits) - 1) * _EACH_BYTE)
 
     def begin(self, record: Pointer) -> Value:
-        return I32(0) if self._is_affine else record[self.steps + 1].view(I32)
+        return I32(0)
 
     def accumulate(self, partial: Value, operand: Value, word: Value) -> Value:
         unsigned, signed = operand.view(U8), word.view(I8)
@@ -156,9 +165,41 @@ class ByteArithmetic(Arithmetic):
         )
 
     def finish(self, running: Value, partial: Value, scaling: list[Value], record: Pointer) -> Value:
-        tail = [record[self.steps + i].view(F32) for i in range(2)]
-        running = fma(partial.to(F32), scaling[0] * tail[0], running)
-        return fma(scaling[1], tail[1], running) if self._is_affine else running
+        scale, summed = (record[self.steps + i].view(F32) for i in range(2))
+        return fma(scaling[1], summed, fma(partial.to(F32), scaling[0] * scale, running))
+
+
+class E2m1Arithmetic(ByteArithmetic):
+    """For nvfp4 and mxfp4, whose codes are looked up. The record's sum takes the table's offset away again.
+
+    nvfp4's units are so short that a scale of the activations for each would take a sixth of the multiplications.
+    """
+
+    @property
+    def run(self) -> int:
+        return 64 // self.unit
+
+    def _tail(self, scale: Value, summed: Value) -> list[Value]:
+        return [scale * 0.5, summed * -_E2M1_OFFSET]
+
+    @contextmanager
+    def running(self, sums: Sums, records: list[Pointer]) -> Iterator[Sums]:
+        unscaled = [[Variable((F32 * target().lanes)(0)) for _ in row] for row in sums]
+        yield unscaled
+        for record, row, parts in zip(records, sums, unscaled, strict=True):
+            for running, part in zip(row, parts, strict=True):
+                running.value = fma(part.value, record[self.steps].view(F32), running.value)
+
+    def operand(self, words: list[Value], scaling: list[Value], step: int) -> Value:
+        codes = super().operand(words, scaling, step)
+        table = U8.of(_E2M1_BYTES * (codes.lanes // 4))
+        return call(_x86("pshuf.b"), table.type, table, codes.view(U8)).view(U32)
+
+    def begin(self, record: Pointer) -> Value:
+        return record[self.steps + 1].view(I32)
+
+    def finish(self, running: Value, partial: Value, scaling: list[Value], record: Pointer) -> Value:
+        return fma(partial.to(F32), scaling[0], running)
 
 
 def _spread(four: Value, bits: int) -> Value:
@@ -183,5 +224,5 @@ def choose_arithmetic(layout: Layout, target: Target, rounds: bool) -> Arithmeti
     # Without VNNI, pairs of products are summed in 16 bits, which 8-bit codes would overflow.
     fits = target.has_vnni or (target.has("avx2") and layout.bits < 8)
     if rounds and layout.form.mode in ("affine", "nvfp4", "mxfp4") and fits:
-        return ByteArithmetic(layout)
+        return (ByteArithmetic if layout.form.mode == "affine" else E2m1Arithmetic)(layout)
     return Arithmetic(layout)

@@ -52,7 +52,8 @@ class Operand:
 
     def _method(self, multiply: Callable[..., Launch], interleaved: int, task_rows: int, max_tokens: int) -> _Method:
         target, arithmetic = self._target, self._arithmetic
-        words = ceil_div(self._columns, arithmetic.unit * interleaved) * interleaved * arithmetic.record_words
+        units = math.lcm(interleaved, arithmetic.run)
+        words = ceil_div(self._columns, arithmetic.unit * units) * units * arithmetic.record_words
         return _Method(
             write_records(target, arithmetic=arithmetic, interleaved=interleaved),
             multiply(target, arithmetic=arithmetic),

@@ -86,13 +86,14 @@ def write_records(
     They start at a cache line, so `records` must be that much longer.
     """
     size, first = arithmetic.record_words, aligned(records) + token * token_words
-    for part in parts(columns, arithmetic.unit, stop=token_words // size * arithmetic.unit):
-        unit, at = part.start // arithmetic.unit, 0
-        record = first + (unit // interleaved * interleaved * size + unit % interleaved)
-        for words in arithmetic.encode(part.load(x + token * columns)):
-            for piece in [words] if interleaved == 1 else [words.pick([i]) for i in range(words.lanes)]:
-                record[at * interleaved] = piece
-                at += piece.lanes
+    for part in parts(columns, arithmetic.unit * arithmetic.run, stop=token_words // size * arithmetic.unit):
+        for place, record in enumerate(arithmetic.encode(part.load(x + token * columns))):
+            unit = part.start // arithmetic.unit + place
+            at = first + (unit // interleaved * interleaved * size + unit % interleaved)
+            for words in record:
+                for piece in [words] if interleaved == 1 else [words.pick([i]) for i in range(words.lanes)]:
+                    at[0] = piece
+                    at += piece.lanes * interleaved
 
 
 @kernel

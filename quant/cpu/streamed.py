@@ -3,7 +3,7 @@
 A lane is a unit of the row, so the scales load as they lie.
 """
 
-from mlx_run.quant.cpu.arithmetic import Arithmetic, Unit
+from mlx_run.quant.cpu.arithmetic import Arithmetic, Sums, Unit
 from mlx_run.quant.cpu.assembly import target
 from mlx_run.quant.cpu.control import Variable, loop, stack, when
 from mlx_run.quant.cpu.kernel import Int, kernel
@@ -42,12 +42,13 @@ def _multiply(task: Task, arithmetic: Arithmetic, together: int) -> None:
     lead = where(columns > slab, columns * lanes, _AHEAD * 8 // layout.bits)
     ahead = Variable((task.rows_before + task.row) * columns + lead)
 
-    def add(sums: list[list[Variable]], row: Value, column: Value, count: Index) -> None:
+    def add(sums: Sums, row: Value, column: Value, count: Index) -> None:
         product.prefetch(layout, ahead.value, span, once=together == 1)
         ahead.value += count
         unit = _read(product, layout, (task.rows_before + row) * columns + column, count)
-        at = column // span * arithmetic.record_words
-        arithmetic.add_products(sums, [unit], [record + at for record in records])
+        met = [record + column // span * arithmetic.record_words for record in records]
+        with arithmetic.running(sums, met) as running:
+            arithmetic.add_products(running, [unit], met)
 
     with loop(minimum(task.row + product.task_rows, product.rows), start=task.row, step=lanes) as first_row:
         with loop(columns, step=slab) as start, loop(minimum(product.rows - first_row, lanes)) as row:

@@ -62,7 +62,7 @@ class _Slab:
 
 @kernel
 def multiply(number: Int, product: Product, *, arithmetic: Arithmetic) -> None:
-    task, lanes, layout = product.task(number), target().lanes, arithmetic.layout
+    task, lanes, layout, run = product.task(number), target().lanes, arithmetic.layout, arithmetic.run
     together = 6 if target().registers == 32 else 3
     slab, passes = _Slab(task, layout), ceil_div(task.tokens, together)
     results, records = stack(F32 * lanes, MAX_TOKENS * VECTORS), stack(ADDRESS, MAX_TOKENS)
@@ -74,21 +74,21 @@ def multiply(number: Int, product: Product, *, arithmetic: Arithmetic) -> None:
     ahead = Variable((task.rows_before + task.row + VECTORS * lanes) * product.columns)
     pace = ceil_div(I64(VECTORS * lanes * layout.unit), passes)
     with loop(product.columns, step=slab.columns) as column:
-        units = ceil_div(minimum(product.columns - column, slab.columns), layout.unit)
+        units = ceil_div(minimum(product.columns - column, slab.columns), layout.unit * run) * run
         slab.fill(column, units)
         with loop(passes) as turn:
             held = results + turn * (together * VECTORS)
             sums = [[Variable(held[t * VECTORS + v]) for v in range(VECTORS)] for t in range(together)]
             starts = [Pointer(U32, records[turn * together + t].name) for t in range(together)]
-            with loop(units) as unit:
-                product.prefetch(layout, ahead.value, VECTORS * lanes * layout.unit // 2)
-                ahead.value += pace
-                at = (column // layout.unit + unit) * arithmetic.record_words
-                arithmetic.add_products(
-                    sums, [slab.unit(unit, v) for v in range(VECTORS)], [start + at for start in starts]
-                )
-            for i, running in enumerate(variable for row in sums for variable in row):
-                held[i] = running.value
+            with loop(units, step=run) as first:
+                met = [start + (column // layout.unit + first) * arithmetic.record_words for start in starts]
+                with arithmetic.running(sums, met) as running, loop(run) as place:
+                    product.prefetch(layout, ahead.value, VECTORS * lanes * layout.unit // 2)
+                    ahead.value += pace
+                    tile = [slab.unit(first + place, v) for v in range(VECTORS)]
+                    arithmetic.add_products(running, tile, [record + place * arithmetic.record_words for record in met])
+            for i, total in enumerate(variable for row in sums for variable in row):
+                held[i] = total.value
 
     with loop(task.tokens) as token:
         task.store(token, task.row, (results + token * VECTORS).load(VECTORS * lanes))
