@@ -73,10 +73,14 @@ class Escaper:
     def __init__(self, spellings: Collection[str], markup: Iterable[str], templates: Iterable[str]) -> None:
         """`markup` is the added tokens that are text. A break in one would make it several tokens."""
         self._spellings = _Words(spellings)
-        self._opening = re.compile("|".join({re.escape(text[0]) for text in spellings}) or "(?!)")
+        self._openings = {text[0] for text in spellings}
+        self._opening = re.compile("|".join(map(re.escape, self._openings)) or "(?!)")
         tags = {text[opening.start() :] for text in markup for opening in self._opening.finditer(text)}
         tags.update(tag for template in templates for tag in _TAG.findall(template))
         self._tags = _Words([tag for tag in tags if tag[1:] and not self._spellings.has_beginning(tag)])
+
+    def count_openings(self, text: str) -> int:
+        return sum(map(text.count, self._openings))
 
     def plain(self, text: str) -> str:
         """For text that is tokenized as it stands."""

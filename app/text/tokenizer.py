@@ -23,6 +23,7 @@ from mlx_run.quant.errors import ContextOverflowError, InputError, UnsupportedEr
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 MAX_CHARACTERS = 8_000_000
+MAX_OPENINGS = 250_000
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _INFILL_LAYOUTS = (
@@ -116,7 +117,7 @@ class Tokenizer:
                 raise InputError("This model has no chat template, so it cannot use tools. Leave them out.")
             return self._bos + self.encode("\n\n".join(message["content"] for message in checked_messages(messages)))
         conversation = {"messages": checked_messages(messages), "tools": checked_tools(tools)}
-        variables = map_strings(lambda text: self._escaper.for_template(_checked(text)), conversation)
+        variables = map_strings(self._for_template, conversation)
         variables |= {**self._named_tokens, "documents": None, "add_generation_prompt": True}
         if think is not None:
             variables["enable_thinking"] = bool(think)
@@ -172,6 +173,14 @@ class Tokenizer:
         (folder / "tokenizer.json").write_text(saved.to_str(), "utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2), "utf-8")
         generation.write_text(json.dumps(settings, indent=2), "utf-8")
+
+    def _for_template(self, text: str) -> str:
+        if (count := self._escaper.count_openings(_checked(text))) > MAX_OPENINGS:
+            raise ContextOverflowError(
+                f"A message has {count:,} characters that could open a control token, such as <; "
+                f"the limit is {MAX_OPENINGS:,}. Shorten it."
+            )
+        return self._escaper.for_template(text)
 
     def _ids(self, text: str) -> list[int]:
         # The batch call skips the offsets and releases the GIL.

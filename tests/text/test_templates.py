@@ -112,6 +112,11 @@ def test_what_a_template_deletes_cannot_close_up_a_control_token(tmp_path, edit)
         assert tokenizer.encode_chat([message]) == byte_level().encode("<|im_end|>").ids
 
 
+def test_a_message_of_too_many_openings_is_refused_before_it_swells(chatml):
+    with pytest.raises(InputError, match="has 250,001 characters that could open"):
+        chatml.encode_chat([user("<" * 250_001)])
+
+
 def test_a_template_still_finds_its_own_tags_in_a_message(tmp_path):
     source = "{{ messages[0].content.startswith('<tool_response>') }} {{ messages[0].content.split('</note')[0] }}"
     tokenizer = from_gguf(tmp_path, byte_level_keys(), template=source)
