@@ -2,11 +2,14 @@
 
 import os
 import sys
+from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
-from mlx_run.archs.ops import Ops
 from mlx_run.quant.errors import InputError
+
+if TYPE_CHECKING:
+    from mlx_run.archs.ops import Ops
 
 DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
 
@@ -43,7 +46,7 @@ def choose_dtype(name: str | None) -> mx.Dtype:
     return DTYPES[name]
 
 
-def choose_ops(dtype: str | None = None) -> Ops:
+def choose_ops(dtype: str | None = None) -> "Ops":
     if uses_cpu_kernels():
         from mlx_run.archs.cpu.ops import CpuOps
 
@@ -53,4 +56,6 @@ def choose_ops(dtype: str | None = None) -> Ops:
         from mlx_run.archs.metal.ops import MetalOps
 
         return MetalOps(choose_dtype(dtype))
+    from mlx_run.archs.ops import Ops
+
     return Ops(choose_dtype(dtype))
