@@ -75,8 +75,13 @@ def make_rope(config: RotaryConfig, position_scale: float = 1.0) -> Rope:
     return rope
 
 
+def scaling_type(scaling: Values, unstated: str = "default") -> str:
+    name = scaling.get("rope_type") or scaling.get("type") or unstated
+    return "longrope" if name == "su" else name
+
+
 def _scaled(plain: NDArray[np.float64], scaling: Values, config: RotaryConfig) -> Rope:
-    match scaling.get("rope_type") or scaling.get("type") or "default":
+    match scaling_type(scaling):
         case "default":
             frequencies = plain
         case "linear":
@@ -86,7 +91,7 @@ def _scaled(plain: NDArray[np.float64], scaling: Values, config: RotaryConfig) -
             low, high = float(scaling["low_freq_factor"]), float(scaling["high_freq_factor"])
             kept = np.clip((turns - low) / (high - low), 0, 1)
             frequencies = plain * (kept + (1 - kept) / float(scaling["factor"]))
-        case "longrope" | "su":
+        case "longrope":
             return _longrope(plain, scaling, config)
         case other:
             name = "YaRN" if other == "yarn" else repr(other)

@@ -9,7 +9,7 @@ from mlx_run.app.convert.parameters import HEAD, Parameters
 from mlx_run.archs.blueprint import FORMAT, FORMAT_KEY, Blueprint
 from mlx_run.archs.config import RotaryConfig, Values
 from mlx_run.archs.devices import dtype_name
-from mlx_run.archs.rope import make_rope
+from mlx_run.archs.rope import make_rope, scaling_type
 from mlx_run.quant.forms import DENSE, Form
 
 _KEPT_FROM_SOURCE = ("architectures", "bos_token_id", "pad_token_id")
@@ -90,8 +90,7 @@ def _spelled(form: Form) -> Values:
 
 
 def _rope_type(scaling: Values) -> str:
-    name = scaling.get("rope_type") or scaling.get("type") or ("longrope" if "long_factor" in scaling else "default")
-    return "longrope" if name == "su" else str(name)
+    return scaling_type(scaling, "longrope" if "long_factor" in scaling else "default")
 
 
 def _rope_scaling(config: RotaryConfig) -> Values | None:
