@@ -121,8 +121,9 @@ class Models:
 
     def _library(self) -> dict[str, Any]:
         download = self._download and self._download.view  # First: if it has ended, the lists show its model.
-        main, loaded, usable = self._pool.main, self._pool.loaded(), self._pool.names()
-        listed = [model for model in installed() if model.problem or model.name in usable]
+        found = installed()
+        main, loaded, usable = self._pool.main, self._pool.loaded(), self._pool.names(found)
+        listed = [model for model in found if model.problem or model.name in usable]
         models = {model.name: _installed_view(model, model.name in loaded) for model in listed}
         if main:  # The server's options, such as -q, may change what it needs.
             models[main.name] = {"name": main.name, "detail": "Loaded at the start", "fits": True, "problem": None}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlx_run.app.cluster import launched
-from mlx_run.app.library.installed import find_installed, installed
+from mlx_run.app.library.installed import InstalledModel, find_installed, installed
 from mlx_run.app.library.resolve import resolve
 from mlx_run.app.loading import load
 from mlx_run.app.model import Model
@@ -47,9 +47,10 @@ class ModelPool:
     def loaded(self) -> list[str]:
         return [target.name for target in list(self._models)]
 
-    def names(self) -> list[str]:
-        """Every name that a request can use. Reads the disk."""
-        others = [] if self._pinned else [model.name for model in installed() if model.problem is None]
+    def names(self, models: list[InstalledModel] | None = None) -> list[str]:
+        """Every name that a request can use. Reads the disk, unless given the installed models."""
+        found = [] if self._pinned else installed() if models is None else models
+        others = [model.name for model in found if model.problem is None]
         return list(dict.fromkeys([self.main.name, *others] if self.main else others))
 
     def known(self, name: str | None) -> Target | None:
