@@ -9,12 +9,12 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_run.archs.blocks import Layer, Linear, Rotations
-from mlx_run.archs.cache import AttentionCache
+from mlx_run.archs.layers.blocks import Layer, Linear, Rotations
+from mlx_run.archs.layers.cache import AttentionCache
+from mlx_run.archs.layers.rope import Rope
 from mlx_run.archs.network import Segment
-from mlx_run.archs.ops import Ops
-from mlx_run.archs.rope import Rope
-from mlx_run.archs.specs import Branch, Norm, Span
+from mlx_run.archs.ops.plain import Ops
+from mlx_run.archs.ops.specs import Branch, Norm, Span
 from mlx_run.quant.packed import Packed
 
 

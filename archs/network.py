@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 
-from mlx_run.archs.ops import Ops
+from mlx_run.archs.ops.plain import Ops
 
 Permit = Callable[[int], None]
 """Asked before so many more bytes are allocated; raises to refuse."""

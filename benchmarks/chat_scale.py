@@ -14,10 +14,10 @@ from unittest.mock import patch
 
 from rich.console import Console
 
-from mlx_run.app.history import store
-from mlx_run.app.history.conversation import Conversation, Message
-from mlx_run.app.history.database import transaction
-from mlx_run.app.reply import Piece
+from mlx_run.app.chat import store
+from mlx_run.app.chat.conversation import Conversation, Message
+from mlx_run.app.chat.database import transaction
+from mlx_run.app.exchange.reply import Piece
 from mlx_run.app.terminal.screen import ReplyView
 
 CHARACTERS_PER_TOKEN = 4

@@ -15,11 +15,12 @@ from statistics import median
 import mlx.core as mx
 
 import mlx_run
-from mlx_run.app import bench, memory
 from mlx_run.app.engine.sampling import Sampler
-from mlx_run.app.options import Options
-from mlx_run.app.summary import summarise
-from mlx_run.archs.devices import choose_ops
+from mlx_run.app.exchange.options import Options
+from mlx_run.app.library.summary import summarise
+from mlx_run.app.measure import bench
+from mlx_run.app.system import memory
+from mlx_run.archs.ops.devices import choose_ops
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.ranks import outcome, ranks

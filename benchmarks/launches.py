@@ -17,11 +17,11 @@ from unittest.mock import patch
 import mlx.core as mx
 from mlx import nn
 
-from mlx_run.archs.blueprint import Blueprint, find_family
-from mlx_run.archs.metal.kernel import Kernel
-from mlx_run.archs.metal.ops import MetalOps
+from mlx_run.archs.load.blueprint import Blueprint, find_family
 from mlx_run.archs.network import Segment
-from mlx_run.quant.checkpoint import Checkpoint
+from mlx_run.archs.ops.metal.kernel import Kernel
+from mlx_run.archs.ops.metal.ops import MetalOps
+from mlx_run.quant.files.checkpoint import Checkpoint
 
 PROMPT = 300
 VIEWS = {"Broadcast", "ExpandDims", "Flatten", "Reshape", "Slice", "Split", "Squeeze", "StopGradient", "Transpose"}

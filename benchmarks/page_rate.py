@@ -16,9 +16,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import mlx_run
-from mlx_run.app.history.conversation import Conversation, Message
-from mlx_run.app.history.store import History
-from mlx_run.app.page.incremental import IncrementalMarkdown
+from mlx_run.app.chat.conversation import Conversation, Message
+from mlx_run.app.chat.store import History
+from mlx_run.app.server.page.incremental import IncrementalMarkdown
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.browser import PANEL, running_chromium

@@ -9,8 +9,8 @@ import subprocess
 from pathlib import Path
 
 import mlx_run
-from mlx_run.app.perplexity import measure
-from mlx_run.app.plaintext import read_text_file
+from mlx_run.app.measure.perplexity import measure
+from mlx_run.app.system.plaintext import read_text_file
 
 ESTIMATE = re.compile(r"Final estimate: PPL = ([\d.]+)")
 

@@ -18,7 +18,7 @@ from mlx_run.app.text.from_gguf import tokenizer_from_gguf
 from mlx_run.app.text.loading import tokenizer_for
 from mlx_run.app.text.parsing import ReplyParser
 from mlx_run.app.text.vocabulary import to_alphabet
-from mlx_run.quant.checkpoint import open_checkpoint
+from mlx_run.quant.files.checkpoint import open_checkpoint
 
 MEGABYTE = (Path(json.__file__).read_text("utf-8") * 100)[:1_000_000]
 TOOLS = [{"type": "function", "function": {"name": "now"}}]

@@ -5,8 +5,8 @@ import signal
 import sys
 from pathlib import Path
 
-from mlx_run.app.cli.console import print_error
-from mlx_run.quant.errors import Error
+from mlx_run.app.console.output import print_error
+from mlx_run.errors import Error
 
 # In the order of the help page. The command NAME is the function or `typer.Typer` called NAME in the module NAME of
 # this package. `--help` imports them all, so each imports what is heavy inside its function.

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from mlx_run.app.cli.console import print_json, print_table, progress_bar
 from mlx_run.app.cli.options import JsonOption, Loading, with_groups
+from mlx_run.app.console.output import print_json, print_table, progress_bar
 
 
 @with_groups
@@ -31,8 +31,8 @@ def bench(
 
     import mlx.core as mx
 
-    from mlx_run.app import bench as measuring
-    from mlx_run.archs.devices import on_gpu
+    from mlx_run.app.measure import bench as measuring
+    from mlx_run.archs.ops.devices import on_gpu
 
     work, model = measuring.Workload(prompt, reply, depth, repetitions), loading.load()
     measuring.check_fits(model, work)
@@ -57,7 +57,7 @@ def bench(
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    from mlx_run.app.memory import format_bytes
+    from mlx_run.app.system.memory import format_bytes
 
     work, versions = report["workload"], ", ".join(" ".join(pair) for pair in report["versions"].items())
     depth = f" @ d{work['depth']}" if work["depth"] else ""

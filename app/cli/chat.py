@@ -6,10 +6,10 @@ from typing import Annotated
 
 from typer import Option
 
-from mlx_run.app.cli.console import has_keyboard
 from mlx_run.app.cli.options import Loading, NoThinkOption, Sampling, StatsOption, SystemOption, with_groups
-from mlx_run.app.plaintext import argument_text
-from mlx_run.quant.errors import InputError
+from mlx_run.app.console.output import has_keyboard
+from mlx_run.app.system.plaintext import argument_text
+from mlx_run.errors import InputError
 
 
 @with_groups
@@ -32,8 +32,8 @@ def chat(
         raise InputError('The chat needs a terminal: for pipes and scripts, use `mlx-run "text"`.')
     from rich.console import Console
 
-    from mlx_run.app.history.conversation import Conversation
-    from mlx_run.app.history.store import History
+    from mlx_run.app.chat.conversation import Conversation
+    from mlx_run.app.chat.store import History
     from mlx_run.app.library.resolve import local_path
     from mlx_run.app.terminal.chat import Chat
     from mlx_run.app.terminal.loop import converse

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from mlx_run.app.cli.console import notice, printable, progress_bar
 from mlx_run.app.cli.options import ModelArgument
-from mlx_run.quant.errors import InputError
+from mlx_run.app.console.output import notice, printable, progress_bar
+from mlx_run.errors import InputError
 
 
 def convert(
@@ -27,7 +27,7 @@ def convert(
     """
     from mlx_run.app.convert import conversion
     from mlx_run.app.library.files import expand
-    from mlx_run.app.memory import format_bytes
+    from mlx_run.app.system.memory import format_bytes
 
     if not out:
         raise InputError("OUT is empty: name the folder to write.")

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from typer import Option
 
-from mlx_run.app.cli.console import notice, printable
 from mlx_run.app.cli.options import OptionalModelArgument
-from mlx_run.quant.errors import InputError
+from mlx_run.app.console.output import notice, printable
+from mlx_run.errors import InputError
 
 
 def default(
@@ -15,7 +15,7 @@ def default(
 ) -> None:
     """Show or set the model that runs without -m."""
     from mlx_run.app.library.catalog import STARTER
-    from mlx_run.app.settings import default_model, set_default_model
+    from mlx_run.app.system.settings import default_model, set_default_model
 
     if reset and model is not None:
         raise InputError("Give either a model or --reset, not both.")
@@ -28,7 +28,7 @@ def _checked(model: str) -> str:
     """The name to keep, which means the same from any folder. A model that is here must be able to run."""
     from mlx_run.app.library.resolve import downloadable, local_path
     from mlx_run.app.library.stores import find_stored
-    from mlx_run.app.summary import summarise
+    from mlx_run.app.library.summary import summarise
 
     if path := local_path(model):
         summarise(path)

@@ -13,7 +13,7 @@ from typer.core import TyperGroup, TyperOption
 from typer.main import get_command
 
 from mlx_run.app.cli import COMMANDS
-from mlx_run.app.cli.console import has_keyboard, print_error
+from mlx_run.app.console.output import has_keyboard, print_error
 
 PROGRAM = "mlx-run"
 _OWN_OPTIONS = ("-h", "--help", "--version", "--install-completion", "--show-completion")

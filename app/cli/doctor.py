@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from mlx_run.app.cli.console import print_table
+from mlx_run.app.console.output import print_table
 
 if TYPE_CHECKING:
-    from mlx_run.archs.ops import Ops
+    from mlx_run.archs.ops.plain import Ops
 
 _PRODUCT_TOLERANCE = 0.1  # far above rounding, even in bfloat16, and far below what a broken kernel gives
 _PACKAGES = ("mlx-run", "mlx", "mlx-lm")
@@ -19,7 +19,7 @@ def doctor() -> None:
 
     Exits with 1 if a check fails.
     """
-    from mlx_run.archs import devices
+    from mlx_run.archs.ops import devices
 
     print_table(_machine())
     problems = {name: _checks(name) for name in devices.DTYPES}
@@ -36,8 +36,8 @@ def doctor() -> None:
 
 def _checks(dtype_name: str) -> dict[str, str | None]:
     """For each check, why it failed, or None."""
-    from mlx_run.archs.devices import choose_ops, uses_metal_kernels
-    from mlx_run.archs.metal.survey import survey
+    from mlx_run.archs.ops.devices import choose_ops, uses_metal_kernels
+    from mlx_run.archs.ops.metal.survey import survey
 
     ops = choose_ops(dtype_name)
     return {"4-bit product": _check_product(ops), **(survey(ops.dtype) if uses_metal_kernels() else {})}
@@ -69,8 +69,8 @@ def _machine() -> list[list[str]]:
     import mlx.core as mx
     import psutil
 
-    from mlx_run.app.memory import format_bytes, memory_limit
-    from mlx_run.archs import devices
+    from mlx_run.app.system.memory import format_bytes, memory_limit
+    from mlx_run.archs.ops import devices
 
     kernels = "MLX's own only"
     if devices.uses_metal_kernels():

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option, Typer, confirm
 
-from mlx_run.app.cli.console import has_keyboard, notice, print_json, print_table, printable
 from mlx_run.app.cli.options import JsonOption
-from mlx_run.app.plaintext import argument_text
-from mlx_run.quant.errors import InputError
+from mlx_run.app.console.output import has_keyboard, notice, print_json, print_table, printable
+from mlx_run.app.system.plaintext import argument_text
+from mlx_run.errors import InputError
 
 if TYPE_CHECKING:
-    from mlx_run.app.history.store import History
+    from mlx_run.app.chat.store import History
 
 PAGE_LENGTH = 20
 
@@ -73,7 +73,7 @@ def show(conversation_id: IdArgument) -> None:
 @history.command()
 def export(ids: IdsArgument = None, every: AllOption = False, as_json: JsonOption = False) -> None:
     """Print conversations as Markdown, or as JSON with all that is stored."""
-    from mlx_run.app.history import export
+    from mlx_run.app.chat import export
 
     document = (export.as_json if as_json else export.as_markdown)(map(_store().get, _chosen(ids, every)))
     print(printable(document) if sys.stdout.isatty() else document, end="")
@@ -105,7 +105,7 @@ def delete(
 
 
 def _store() -> "History":
-    from mlx_run.app.history.store import History
+    from mlx_run.app.chat.store import History
 
     return History()
 

@@ -4,11 +4,11 @@ from typing import Annotated
 
 from typer import Option
 
-from mlx_run.app.cli.console import progress_bar
 from mlx_run.app.cli.options import Loading, Sampling, StatsOption, with_groups
-from mlx_run.app.cli.replies import write_reply
-from mlx_run.app.plaintext import argument_text
-from mlx_run.quant.errors import InputError
+from mlx_run.app.console.output import progress_bar
+from mlx_run.app.console.replies import write_reply
+from mlx_run.app.system.plaintext import argument_text
+from mlx_run.errors import InputError
 
 
 @with_groups

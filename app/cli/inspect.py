@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from mlx_run.app.cli.console import print_json, print_table
 from mlx_run.app.cli.options import ContextOption, DtypeOption, JsonOption, OptionalModelArgument, QuantizeOption
+from mlx_run.app.console.output import print_json, print_table
 
 _MAX_SETTING_WIDTH = 70
 
@@ -22,10 +22,10 @@ def inspect(
     """
     from dataclasses import asdict
 
+    from mlx_run.app.exchange.options import checked_context
     from mlx_run.app.library.resolve import resolve
-    from mlx_run.app.memory import memory_limit
-    from mlx_run.app.options import checked_context
-    from mlx_run.app.summary import summarise
+    from mlx_run.app.library.summary import summarise
+    from mlx_run.app.system.memory import memory_limit
 
     found = resolve(model, download=False)
     summary = summarise(found.path, dtype=dtype, quantize=quantize)
@@ -52,7 +52,7 @@ def inspect(
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    from mlx_run.app.memory import format_bytes
+    from mlx_run.app.system.memory import format_bytes
 
     total = format_bytes(report["weight_bytes"] + report["cache_bytes"])
     verdict = "fits" if report["fits"] else "does not fit"

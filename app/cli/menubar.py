@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from mlx_run.app.cli.console import notice
 from mlx_run.app.cli.options import Loading, with_groups
+from mlx_run.app.console.output import notice
 from mlx_run.app.server.settings import ServerSettings
-from mlx_run.quant.errors import UnsupportedError
+from mlx_run.errors import UnsupportedError
 
 PORT = 8642
 """Not `serve`'s, which a program that runs all day should leave free."""

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from mlx_run.app.cli.console import notice, print_json, print_table
 from mlx_run.app.cli.options import JsonOption
+from mlx_run.app.console.output import notice, print_json, print_table
 
 
 def models(
@@ -26,8 +26,8 @@ def _list_installed(as_json: bool) -> None:
     from mlx_run.app.library.catalog import STARTER
     from mlx_run.app.library.installed import installed
     from mlx_run.app.library.stores import find_stored
-    from mlx_run.app.memory import format_bytes, memory_limit
-    from mlx_run.app.settings import default_model
+    from mlx_run.app.system.memory import format_bytes, memory_limit
+    from mlx_run.app.system.settings import default_model
 
     found = installed()
     default = find_stored(default_model() or STARTER.ref)
@@ -55,7 +55,7 @@ def _list_installed(as_json: bool) -> None:
 def _list_catalog(as_json: bool) -> None:
     from mlx_run.app.library.catalog import CATALOG, suggestion
     from mlx_run.app.library.stores import find_stored
-    from mlx_run.app.memory import format_bytes, memory_limit
+    from mlx_run.app.system.memory import format_bytes, memory_limit
 
     limit = memory_limit()
     here = {model for model in CATALOG if (stored := find_stored(model.name)) and stored.whole}

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from mlx_run.app.cli.console import notice, progress_bar
-from mlx_run.quant.errors import InputError
+from mlx_run.app.console.output import notice, progress_bar
+from mlx_run.errors import InputError
 
 if TYPE_CHECKING:
-    from mlx_run.app.model import Model
+    from mlx_run.app.api.model import Model
 
 
 def complete_model(incomplete: str) -> list[str]:
@@ -88,9 +88,9 @@ class Loading:
 
     def load(self) -> "Model":
         """Fetch and load with progress bars. The starter's first run suggests a better model."""
+        from mlx_run.app.api.loading import load
         from mlx_run.app.library.catalog import STARTER, first_run_advice
-        from mlx_run.app.loading import load
-        from mlx_run.app.settings import default_model
+        from mlx_run.app.system.settings import default_model
 
         with progress_bar(self.ref or default_model() or STARTER.ref) as progress:
             model = load(self.ref, **self.keywords(), progress=progress)
@@ -127,7 +127,7 @@ class Sampling:
 
     def options(self) -> dict[str, Any]:
         """Those that were given, for `Model.stream` and its kin. Checked here, so a mistake costs no model load."""
-        from mlx_run.app.options import Options
+        from mlx_run.app.exchange.options import Options
 
         given = {name: value for name, value in asdict(self).items() if value is not None}
         if given.pop("no_draft"):

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mlx_run.app.cli.console import print_json, progress_bar
 from mlx_run.app.cli.options import JsonOption, Loading, with_groups
-from mlx_run.app.plaintext import read_text_file
+from mlx_run.app.console.output import print_json, progress_bar
+from mlx_run.app.system.plaintext import read_text_file
 
 CHUNK_SIZE = 512
 
@@ -25,7 +25,7 @@ def perplexity(
     By llama-perplexity's method: the second half of each chunk is scored. --ctx-size is the chunk's size, 512 unless
     given. Lower is better.
     """
-    from mlx_run.app.perplexity import measure
+    from mlx_run.app.measure.perplexity import measure
 
     text, model = read_text_file(file), loading.load()
     size = model.context_length if loading.context is not None else min(CHUNK_SIZE, model.context_length)

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from mlx_run.app.cli.console import has_input, progress_bar
 from mlx_run.app.cli.options import Loading, NoThinkOption, Sampling, StatsOption, SystemOption, with_groups
-from mlx_run.app.cli.replies import write_reply
-from mlx_run.app.plaintext import argument_text, read_text, read_text_file
-from mlx_run.quant.errors import InputError
+from mlx_run.app.console.output import has_input, progress_bar
+from mlx_run.app.console.replies import write_reply
+from mlx_run.app.system.plaintext import argument_text, read_text, read_text_file
+from mlx_run.errors import InputError
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from typer import Argument
 
-from mlx_run.app.cli.console import notice, printable, progress_bar
 from mlx_run.app.cli.options import complete_model
-from mlx_run.quant.errors import InputError
+from mlx_run.app.console.output import notice, printable, progress_bar
+from mlx_run.errors import InputError
 
 _MODEL = "A short name, owner/repo[:Q4_K_M] or its address."
 
@@ -21,7 +21,7 @@ def pull(model: Annotated[str, Argument(metavar="MODEL", help=_MODEL, autocomple
     from mlx_run.app.library.installed import describe
     from mlx_run.app.library.resolve import downloadable, local_path
     from mlx_run.app.library.stores import HUB, OLLAMA, find_stored, hub_reference
-    from mlx_run.app.memory import format_bytes, memory_limit
+    from mlx_run.app.system.memory import format_bytes, memory_limit
 
     if local_path(model) and not hub_reference(model):
         raise InputError(f"{model} is a path, so there is nothing to fetch: run it with `mlx-run -m {model}`.")

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from mlx_run.app.cli.console import notice, printable, progress_bar
 from mlx_run.app.cli.options import Loading, with_groups
+from mlx_run.app.console.output import notice, printable, progress_bar
 from mlx_run.app.server.settings import ServerSettings
 
 if TYPE_CHECKING:

@@ -7,17 +7,17 @@ from dataclasses import asdict, replace
 from importlib.metadata import version
 from itertools import accumulate, pairwise
 
-from mlx_run.app import memory
 from mlx_run.app.cluster.link import Link
 from mlx_run.app.cluster.stages import Leader, follow
-from mlx_run.archs.blueprint import Blueprint
-from mlx_run.archs.foreign import ForeignBlueprint
-from mlx_run.quant.errors import InputError, MemoryLimitError, UnsupportedError
-from mlx_run.quant.progress import Progress
+from mlx_run.app.system import memory
+from mlx_run.archs.load.blueprint import Blueprint
+from mlx_run.archs.load.mlx_lm_adapter import MlxLmBlueprint
+from mlx_run.errors import InputError, MemoryLimitError, UnsupportedError
+from mlx_run.progress import Progress
 
 
 def join(
-    link: Link, blueprint: Blueprint | ForeignBlueprint, context: int, force: bool, progress: Progress
+    link: Link, blueprint: Blueprint | MlxLmBlueprint, context: int, force: bool, progress: Progress
 ) -> tuple[Leader, float]:
     """On rank 0, the network and that rank's share of the layers. Any other rank works to the end and exits."""
     if not isinstance(blueprint, Blueprint):

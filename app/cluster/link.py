@@ -11,7 +11,7 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 
-from mlx_run.quant.errors import Error
+from mlx_run.errors import Error
 
 Message = dict[str, Any]
 

@@ -15,10 +15,10 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from mlx_run.app import memory
 from mlx_run.app.cluster.link import Link, RankLostError
-from mlx_run.archs.cache import AttentionCache
+from mlx_run.app.system import memory
 from mlx_run.archs.decoder import Decoder, wanted_rows
+from mlx_run.archs.layers.cache import AttentionCache
 from mlx_run.archs.network import Permit, Segment
 
 NAP_SECONDS = 0.1

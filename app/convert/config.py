@@ -6,10 +6,10 @@ from dataclasses import asdict
 from typing import Any
 
 from mlx_run.app.convert.parameters import HEAD, Parameters
-from mlx_run.archs.blueprint import FORMAT, FORMAT_KEY, Blueprint
-from mlx_run.archs.config import RotaryConfig, Values
-from mlx_run.archs.devices import dtype_name
-from mlx_run.archs.rope import make_rope, scaling_type
+from mlx_run.archs.layers.rope import make_rope, scaling_type
+from mlx_run.archs.load.blueprint import FORMAT, FORMAT_KEY, Blueprint
+from mlx_run.archs.load.settings import RotaryConfig, Values
+from mlx_run.archs.ops.devices import dtype_name
 from mlx_run.quant.forms import DENSE, Form
 
 _KEPT_FROM_SOURCE = ("architectures", "bos_token_id", "pad_token_id")

@@ -9,14 +9,14 @@ from mlx_run.app.convert.config import folder_config, mlx_lm_caveat
 from mlx_run.app.convert.parameters import Parameters, stored_dtype
 from mlx_run.app.convert.shards import write_shards
 from mlx_run.app.convert.staging import check_free, check_room, staged
+from mlx_run.app.exchange.options import Options, model_defaults
 from mlx_run.app.library.resolve import resolve
-from mlx_run.app.options import Options, model_defaults
 from mlx_run.app.text.loading import tokenizer_for
-from mlx_run.archs.blueprint import Blueprint, family_name, plan
-from mlx_run.archs.devices import choose_ops
-from mlx_run.quant.checkpoint import Checkpoint, open_checkpoint, read_json
-from mlx_run.quant.errors import UnsupportedError
-from mlx_run.quant.progress import Progress, silent
+from mlx_run.archs.load.blueprint import Blueprint, family_name, plan
+from mlx_run.archs.ops.devices import choose_ops
+from mlx_run.errors import UnsupportedError
+from mlx_run.progress import Progress, silent
+from mlx_run.quant.files.checkpoint import Checkpoint, open_checkpoint, read_json
 
 
 @dataclass(frozen=True)

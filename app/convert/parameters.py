@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from mlx_run.archs.blueprint import Blueprint
-from mlx_run.quant.checkpoint import Checkpoint
+from mlx_run.archs.load.blueprint import Blueprint
+from mlx_run.quant.files.checkpoint import Checkpoint
+from mlx_run.quant.files.matrices import Matrix
+from mlx_run.quant.files.stored_types import StoredType
 from mlx_run.quant.forms import DENSE, NVFP4, Form
-from mlx_run.quant.kinds import Kind
-from mlx_run.quant.matrices import Matrix
-from mlx_run.quant.repack import Planner, Repacker
+from mlx_run.quant.repack.filling import Planner, Repacker
 
 SLICE_WEIGHTS = 1 << 24
 # mlx-lm has no place for the factor that goes with Q3_K's codes. Five bits cost 4% in perplexity.
@@ -98,5 +98,5 @@ class _SliceRepacker(Repacker):
         return self.products.allocate(shape, dtype)  # freed once written, unlike a model's weights
 
 
-def _has_factor(kind: Kind) -> bool:
+def _has_factor(kind: StoredType) -> bool:
     return kind.form == NVFP4 and not kind.scale_kind

@@ -8,8 +8,8 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_run.app.convert.parameters import Parameter, Parameters
+from mlx_run.progress import Progress
 from mlx_run.quant.packed import host_bytes
-from mlx_run.quant.progress import Progress
 
 SHARD_BYTES = 5 * 10**9
 

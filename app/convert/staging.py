@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mlx_run.app.memory import format_bytes
-from mlx_run.quant.errors import Error, InputError
+from mlx_run.app.system.memory import format_bytes
+from mlx_run.errors import Error, InputError
 
 
 def check_free(out: Path) -> None:

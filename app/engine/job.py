@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from mlx_run.app.engine.drafting import Drafter
 from mlx_run.app.engine.sampling import Sampler
-from mlx_run.app.options import Options
-from mlx_run.app.reply import FinishReason, Logprob, Piece, Reply, Stats
+from mlx_run.app.exchange.options import Options
+from mlx_run.app.exchange.reply import FinishReason, Logprob, Piece, Reply, Stats
 from mlx_run.app.text.parsing import ReplyParser
 from mlx_run.archs.network import Cache
 

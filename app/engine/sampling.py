@@ -9,10 +9,10 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_run.app.options import Options
-from mlx_run.app.reply import Logprob
-from mlx_run.archs.ops import Ops
-from mlx_run.quant.errors import InputError
+from mlx_run.app.exchange.options import Options
+from mlx_run.app.exchange.reply import Logprob
+from mlx_run.archs.ops.plain import Ops
+from mlx_run.errors import InputError
 
 # Below this, dividing by the temperature could overflow, and the result is the greedy one anyway.
 GREEDY_BELOW = 1e-5

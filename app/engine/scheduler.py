@@ -12,13 +12,13 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_run.app import memory
 from mlx_run.app.engine.drafting import PassCosts
 from mlx_run.app.engine.job import Job
 from mlx_run.app.engine.prefixes import PrefixCache
 from mlx_run.app.engine.sampling import Picks
+from mlx_run.app.system import memory
 from mlx_run.archs.network import Network, Segment
-from mlx_run.quant.errors import Error, NumericalError
+from mlx_run.errors import Error, NumericalError
 
 PREFILL_CHUNK = 512
 GPU_PREFILL_CHUNK = 1024

@@ -5,7 +5,7 @@ from typing import Self
 
 from mlx_run.app.engine.job import Job
 from mlx_run.app.engine.scheduler import Engine
-from mlx_run.app.reply import Piece, Reply
+from mlx_run.app.exchange.reply import Piece, Reply
 
 
 class Stream(Iterator[Piece]):

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from mlx_run.app.settings import default_model
-from mlx_run.quant.home import home, make_private
+from mlx_run.app.system.settings import default_model
+from mlx_run.home import home, make_private
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def catalog_model(name: str) -> CatalogModel | None:
 
 def suggestion() -> CatalogModel | None:
     """The best model for general use that leaves this machine room for a long chat."""
-    from mlx_run.app.memory import memory_limit
+    from mlx_run.app.system.memory import memory_limit
 
     room = _COMFORTABLE_SHARE * memory_limit()
     return next((model for model in map(catalog_model, _SUGGESTED) if model and model.needed_bytes <= room), None)
@@ -74,7 +74,7 @@ def suggestion() -> CatalogModel | None:
 
 def first_run_advice() -> str | None:
     """A line that suggests a better model than the starter. It is given once, and not to one who chose a default."""
-    from mlx_run.app.memory import format_bytes
+    from mlx_run.app.system.memory import format_bytes
 
     given = home() / "starter-advice-given"
     if given.exists() or default_model() or not (better := suggestion()):

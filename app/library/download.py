@@ -16,9 +16,9 @@ from mlx_run.app.library.reference import HubReference, stays_inside
 from mlx_run.app.library.stores import HUB, StoredModel
 from mlx_run.app.library.transfer import DownloadError, Transfer
 from mlx_run.app.library.variants import Variant, find_variants, matching, name_of
-from mlx_run.app.memory import format_bytes
-from mlx_run.quant.errors import Error, ModelNotFoundError
-from mlx_run.quant.progress import Progress, silent
+from mlx_run.app.system.memory import format_bytes
+from mlx_run.errors import Error, ModelNotFoundError
+from mlx_run.progress import Progress, silent
 
 _DISK_RESERVE = 100 * 10**6
 _MAX_CHOICES_SHOWN = 40

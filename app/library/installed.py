@@ -9,10 +9,10 @@ from typing import Any
 
 from mlx_run.app.library.files import children, read_object
 from mlx_run.app.library.stores import HUB, StoredModel, find_stored, stored_models
-from mlx_run.app.memory import memory_limit
-from mlx_run.quant.errors import Error
-from mlx_run.quant.home import home, write_whole
-from mlx_run.quant.parts import part_names
+from mlx_run.app.system.memory import memory_limit
+from mlx_run.errors import Error
+from mlx_run.home import home, write_whole
+from mlx_run.quant.files.split_gguf import part_names
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def describe(models: Sequence[StoredModel]) -> list[InstalledModel]:
 
 
 def _read_facts(path: Path) -> dict[str, Any]:
-    from mlx_run.app.summary import summarise
+    from mlx_run.app.library.summary import summarise
 
     try:
         summary = summarise(path)
@@ -89,5 +89,5 @@ def _stamp(path: Path) -> list[int]:
 def _code_stamp() -> int:
     """Not the version number, which an install from git does not change."""
     package = Path(__file__).parents[2]
-    files = (file for layer in ("app", "archs", "quant") for file in (package / layer).glob("*.py"))
+    files = (file for layer in ("app", "archs", "quant") for file in (package / layer).rglob("*.py"))
     return max(file.stat().st_ctime_ns for file in files)

@@ -9,9 +9,9 @@ from mlx_run.app.library.files import exists, expand
 from mlx_run.app.library.reference import HubReference
 from mlx_run.app.library.stores import find_stored, hub_reference, stored_models
 from mlx_run.app.library.variants import is_quantisation
-from mlx_run.app.settings import default_model
-from mlx_run.quant.errors import ModelNotFoundError
-from mlx_run.quant.progress import Progress, silent
+from mlx_run.app.system.settings import default_model
+from mlx_run.errors import ModelNotFoundError
+from mlx_run.progress import Progress, silent
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from huggingface_hub import constants, get_session
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
-from mlx_run.quant.errors import Error
+from mlx_run.errors import Error
 
 _SHA256_DIGITS = 64
 _REQUEST_BYTES = 8 * 2**30  # The hub serves no single response of over 50 GB.

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from mlx_run.app.library.reference import HubReference
-from mlx_run.quant.parts import part_names
+from mlx_run.quant.files.split_gguf import part_names
 
 PREFERRED_TAG = "Q4_K_M"
 CONFIG = "config.json"

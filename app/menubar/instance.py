@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from filelock import FileLock, Timeout
 
-from mlx_run.quant.home import home, make_private
+from mlx_run.home import home, make_private
 
 
 @contextmanager

@@ -11,11 +11,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from typing import IO, Literal
 
-from mlx_run.app.cli.console import notice
+from mlx_run.app.console.output import notice
 from mlx_run.app.menubar import hotkey
 from mlx_run.app.menubar.instance import only_instance
 from mlx_run.app.server.settings import ServerSettings
-from mlx_run.quant.errors import Error
+from mlx_run.errors import Error
 
 Event = Literal["launched again", "panel ended", "server ended"]
 

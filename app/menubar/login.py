@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlx_run.app.menubar.launcher import module_command
-from mlx_run.quant.home import home, make_private
+from mlx_run.home import home, make_private
 
 LABEL = "org.mlx-run.menubar"
 # launchd reads no shell profile, and without these the agent would find other models and conversations.

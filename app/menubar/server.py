@@ -13,9 +13,9 @@ import threading
 import time
 from dataclasses import replace
 
-from mlx_run.app.cli.console import progress_bar
+from mlx_run.app.console.output import progress_bar
 from mlx_run.app.server.settings import ServerSettings
-from mlx_run.quant.errors import Error
+from mlx_run.errors import Error
 
 GRACE_SECONDS = 5
 

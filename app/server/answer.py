@@ -13,12 +13,12 @@ from pydantic_core import to_json
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from mlx_run.app.reply import Piece
+from mlx_run.app.exchange.reply import Piece
 from mlx_run.app.server.errors import error_body
 from mlx_run.app.server.generation import Generation
-from mlx_run.app.server.job import Job, joined
+from mlx_run.app.server.ticket import Ticket, joined
 from mlx_run.app.server.worker import Worker
-from mlx_run.quant.errors import Error
+from mlx_run.errors import Error
 
 Json = dict[str, Any]
 
@@ -30,7 +30,7 @@ def new_id(prefix: str) -> str:
 class Answer(Response, ABC):
     """Each API supplies the shapes: `whole`, or the events of `opening`, `delta` and `closing`."""
 
-    job: Job
+    job: Ticket
     end_of_stream = b""
 
     def __init__(self, worker: Worker, generation: Generation) -> None:

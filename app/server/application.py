@@ -6,14 +6,14 @@ from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from mlx_run.app.page.routes import page_routes
 from mlx_run.app.server.apis.routes import api_routes
 from mlx_run.app.server.errors import error_response
 from mlx_run.app.server.guards import Guards
+from mlx_run.app.server.page.routes import page_routes
 from mlx_run.app.server.secret import page_secret
 from mlx_run.app.server.settings import ServerSettings
 from mlx_run.app.server.worker import Worker
-from mlx_run.quant.errors import Error
+from mlx_run.errors import Error
 
 NO_ENDPOINT = (
     "There is no such endpoint. This server has /v1/chat/completions, /v1/completions, /v1/messages, /v1/models, "

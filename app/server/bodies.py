@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 from starlette.requests import Request
 
 from mlx_run.app.server.errors import ParameterError
-from mlx_run.quant.errors import InputError
+from mlx_run.errors import InputError
 
 UNSUPPORTED = "this server cannot honour it. Leave it out."
 

@@ -5,7 +5,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from mlx_run.quant.errors import (
+from mlx_run.errors import (
     ContextOverflowError,
     Error,
     InputError,

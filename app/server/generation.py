@@ -4,12 +4,12 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mlx_run.app.api.model import Model
 from mlx_run.app.engine.stream import Stream
-from mlx_run.app.model import Model
-from mlx_run.app.options import Options
-from mlx_run.app.reply import Piece
+from mlx_run.app.exchange.options import Options
+from mlx_run.app.exchange.reply import Piece
 from mlx_run.app.server.bodies import Body
-from mlx_run.app.server.job import Job
+from mlx_run.app.server.ticket import Ticket
 from mlx_run.app.server.tools import ToolUse
 
 
@@ -53,7 +53,7 @@ class Generation:
                     messages, tools=self.tools.offered(), think=think, drop_old_turns=False, **options
                 )
 
-    async def pieces(self, job: Job) -> AsyncIterator[Piece]:
+    async def pieces(self, job: Ticket) -> AsyncIterator[Piece]:
         """The job's pieces, with the tool calls that the request asked for."""
         called = False
         async for piece in job:

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlx_run.app.server.errors import error_response
 from mlx_run.app.server.settings import ServerSettings
-from mlx_run.quant.errors import InputError
+from mlx_run.errors import InputError
 
 MAX_BODY_BYTES = 4 * 2**20
 TOO_LARGE = f"The request's body is over the limit of {MAX_BODY_BYTES // 2**20} MiB. Send less."

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mlx_run.app.reply import Logprob
+from mlx_run.app.exchange.reply import Logprob
 from mlx_run.app.text.tokenizer import Tokenizer
 
 LEAST = -9999.0

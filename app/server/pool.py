@@ -5,14 +5,14 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlx_run.app.api.loading import load
+from mlx_run.app.api.model import Model
 from mlx_run.app.cluster import launched
 from mlx_run.app.library.installed import InstalledModel, find_installed, installed
 from mlx_run.app.library.resolve import resolve
-from mlx_run.app.loading import load
-from mlx_run.app.model import Model
 from mlx_run.app.server.settings import ServerSettings
-from mlx_run.quant.errors import Error, MemoryLimitError, ModelNotFoundError
-from mlx_run.quant.progress import Progress
+from mlx_run.errors import Error, MemoryLimitError, ModelNotFoundError
+from mlx_run.progress import Progress
 
 
 @dataclass(frozen=True)

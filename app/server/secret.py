@@ -5,8 +5,8 @@ import secrets
 import tempfile
 from contextlib import suppress
 
-from mlx_run.quant.errors import Error
-from mlx_run.quant.home import home, make_private
+from mlx_run.errors import Error
+from mlx_run.home import home, make_private
 
 
 def page_secret() -> str:

@@ -17,8 +17,8 @@ from mlx_run.app.server.guards import check_exposure
 from mlx_run.app.server.secret import page_address
 from mlx_run.app.server.settings import ServerSettings
 from mlx_run.app.server.worker import Worker
-from mlx_run.quant.errors import Error, InputError
-from mlx_run.quant.progress import Progress, silent
+from mlx_run.errors import Error, InputError
+from mlx_run.progress import Progress, silent
 
 WILDCARDS = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_run.app.reply import Piece, Reply, ToolCall
+from mlx_run.app.exchange.reply import Piece, Reply, ToolCall
 from mlx_run.app.server.bodies import parse_json
 from mlx_run.app.server.errors import ParameterError
 

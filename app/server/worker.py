@@ -8,13 +8,13 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TypeVar
 
-from mlx_run.app.model import Model
+from mlx_run.app.api.model import Model
 from mlx_run.app.server.errors import BusyError, InternalError, UnavailableError
-from mlx_run.app.server.job import Job, Work
 from mlx_run.app.server.pool import ModelPool, Target
 from mlx_run.app.server.settings import ServerSettings
-from mlx_run.quant.errors import Error, MemoryLimitError
-from mlx_run.quant.progress import Progress, silent
+from mlx_run.app.server.ticket import Ticket, Work
+from mlx_run.errors import Error, MemoryLimitError
+from mlx_run.progress import Progress, silent
 
 DELIVERY_SECONDS = 0.04
 """The event loop and the client take a core and the GIL from decoding each time they wake, so they wake this rarely."""
@@ -33,9 +33,9 @@ class Worker:
         """Those being answered and those that wait."""
         self._parallel = settings.parallel
         self._capacity = settings.parallel + settings.queue
-        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._waiting: list[Job] = []
-        self._running: list[Job] = []
+        self._inbox: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
+        self._waiting: list[Ticket] = []
+        self._running: list[Ticket] = []
         self._next_delivery = 0.0
         self._ready = False
         self._stopping = False
@@ -43,7 +43,7 @@ class Worker:
     @asynccontextmanager
     async def generate(
         self, name: str | None, work: Work, *, live: bool = True, progress: Progress = silent
-    ) -> AsyncIterator[Job]:
+    ) -> AsyncIterator[Ticket]:
         """Waits for a turn, loads the model (which `progress` follows) and opens the stream. Leaving cancels it.
 
         Unless `live` is set, the pieces may all come at the end.
@@ -53,7 +53,7 @@ class Worker:
         self.requests += 1
         job = None
         try:
-            job = Job(await self.find(name), work, live=live, progress=progress)
+            job = Ticket(await self.find(name), work, live=live, progress=progress)
             self._inbox.put(job)
             if self._stopping:
                 raise UnavailableError(STOPPING)
@@ -138,7 +138,7 @@ class Worker:
                     self._collect(job, deliver=deliver or job.reply.stats.reply_tokens == 1)
         self._running = [job for job in self._running if not job.finished]
 
-    def _collect(self, job: Job, *, deliver: bool) -> None:
+    def _collect(self, job: Ticket, *, deliver: bool) -> None:
         try:
             job.collect(deliver=deliver)
         except MemoryLimitError:
@@ -149,7 +149,7 @@ class Worker:
 
 
 @contextmanager
-def _failing(jobs: Sequence[Job]) -> Iterator[None]:
+def _failing(jobs: Sequence[Ticket]) -> Iterator[None]:
     """Ends these jobs with whatever goes wrong inside, and carries on."""
     try:
         yield

@@ -7,10 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.text import Text
 
-from mlx_run.app.cli.console import printable, progress_bar
-from mlx_run.app.cli.options import Loading
-from mlx_run.app.cli.replies import describe_stats
-from mlx_run.app.history.conversation import (
+from mlx_run.app.chat.conversation import (
     UNSAVED,
     Attachment,
     Conversation,
@@ -19,16 +16,19 @@ from mlx_run.app.history.conversation import (
     retry_options,
     title_for,
 )
-from mlx_run.app.history.database import HistoryError
-from mlx_run.app.history.store import ConversationNotFoundError, History
+from mlx_run.app.chat.database import HistoryError
+from mlx_run.app.chat.store import ConversationNotFoundError, History
+from mlx_run.app.cli.options import Loading
+from mlx_run.app.console.output import printable, progress_bar
+from mlx_run.app.console.replies import describe_stats
+from mlx_run.app.exchange.reply import Piece, Reply
 from mlx_run.app.library.resolve import local_path, resolve
-from mlx_run.app.reply import Piece, Reply
 from mlx_run.app.terminal.keyboard import on_interrupt
 from mlx_run.app.terminal.screen import ReplyView
-from mlx_run.quant.errors import Error, InputError
+from mlx_run.errors import Error, InputError
 
 if TYPE_CHECKING:
-    from mlx_run.app.model import Model
+    from mlx_run.app.api.model import Model
 
 
 class Chat:

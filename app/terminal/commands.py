@@ -14,14 +14,14 @@ from prompt_toolkit.document import Document
 from rich.table import Table
 from rich.text import Text
 
+from mlx_run.app.chat.conversation import Attachment
 from mlx_run.app.cli.options import complete_model
-from mlx_run.app.cli.replies import describe_stats
-from mlx_run.app.history.conversation import Attachment
+from mlx_run.app.console.replies import describe_stats
+from mlx_run.app.exchange.options import Options
 from mlx_run.app.library.resolve import local_path
-from mlx_run.app.options import Options
-from mlx_run.app.plaintext import read_text_file
+from mlx_run.app.system.plaintext import read_text_file
 from mlx_run.app.terminal.chat import Chat
-from mlx_run.quant.errors import InputError
+from mlx_run.errors import InputError
 
 _COMMAND = re.compile(r"/([a-z]*|\?)(?:\s+(.*))?", re.DOTALL)
 _ALIASES = {"": "help", "?": "help", "bye": "exit", "quit": "exit", "clear": "new"}

@@ -6,8 +6,8 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from rich.text import Text
 
-from mlx_run.app.cli.console import printable
-from mlx_run.app.notation import keep_notation
+from mlx_run.app.console.output import printable
+from mlx_run.app.markdown.literal_marks import keep_notation
 
 # HTML is off so that `List<T>` is shown, not swallowed.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable("strikethrough").use(keep_notation)

@@ -1,12 +1,12 @@
 """The chat from its greeting to its last line."""
 
-from mlx_run.app.history.conversation import UNSAVED
-from mlx_run.app.plaintext import argument_text
+from mlx_run.app.chat.conversation import UNSAVED
+from mlx_run.app.system.plaintext import argument_text
 from mlx_run.app.terminal.chat import Chat
 from mlx_run.app.terminal.commands import CommandCompleter, is_command, obey
 from mlx_run.app.terminal.keyboard import Keyboard
 from mlx_run.app.terminal.transcript import print_messages
-from mlx_run.quant.errors import Error
+from mlx_run.errors import Error
 
 _RECALLED, _LONGEST_RECALLED = 1000, 2000
 _RECAP_MESSAGES, _RECAP_QUESTION_LINES = 4, 6

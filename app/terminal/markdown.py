@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from rich.console import Console
 from rich.text import Text
 
-from mlx_run.app.cli.console import printable
+from mlx_run.app.console.output import printable
 from mlx_run.app.terminal.highlighting import Highlighter
 from mlx_run.app.terminal.inline import styled
 from mlx_run.app.terminal.tables import is_delimiter, table_rows

@@ -9,7 +9,7 @@ from rich.control import Control
 from rich.segment import ControlType, Segment, Segments
 from rich.text import Text
 
-from mlx_run.app.reply import Piece
+from mlx_run.app.exchange.reply import Piece
 from mlx_run.app.terminal.markdown import MarkdownStream
 
 _FRAME_SECONDS = 1 / 30

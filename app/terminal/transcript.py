@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.text import Text
 
-from mlx_run.app.cli.console import printable
-from mlx_run.app.history.conversation import Message
-from mlx_run.app.reply import Piece
+from mlx_run.app.chat.conversation import Message
+from mlx_run.app.console.output import printable
+from mlx_run.app.exchange.reply import Piece
 from mlx_run.app.terminal.screen import ReplyView
 
 PROMPT = "> "

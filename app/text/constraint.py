@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from mlx_run.app.text.reasons import one_line
 from mlx_run.app.text.scanning import THINK_END, Scanner
 from mlx_run.app.text.tokenizer import Tokenizer
-from mlx_run.quant.errors import InputError, UnsupportedError
+from mlx_run.errors import InputError, UnsupportedError
 
 # Room to indent, but bounded: a model that is denied what it wants to say will otherwise write spaces for ever.
 _WHITESPACE = r"[ ]|\n[ \t]{0,40}"

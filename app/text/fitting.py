@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
 
-from mlx_run.app.text.messages import Message, Tool, checked_messages
+from mlx_run.app.exchange.messages import Message, Tool, checked_messages
 from mlx_run.app.text.tokenizer import Tokenizer
-from mlx_run.quant.errors import ContextOverflowError
+from mlx_run.errors import ContextOverflowError
 
 _CHARACTERS_PER_TOKEN = 6  # generous, so that a conversation that fits is nearly always encoded just once
 

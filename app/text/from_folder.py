@@ -11,8 +11,8 @@ from tokenizers import Tokenizer as Backend
 from mlx_run.app.text.splits import CL100K
 from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.app.text.vocabulary import byte_level, every_split, numbered, to_alphabet
-from mlx_run.quant.checkpoint import read_json
-from mlx_run.quant.errors import ModelFileError
+from mlx_run.errors import ModelFileError
+from mlx_run.quant.files.checkpoint import read_json
 
 _NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")

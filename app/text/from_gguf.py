@@ -11,7 +11,7 @@ from mlx_run.app.text.control import CONTROL_SPELLING
 from mlx_run.app.text.splits import splitting_named
 from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.app.text.vocabulary import Merges, byte_level, every_split, numbered, sentencepiece, to_alphabet
-from mlx_run.quant.errors import UnsupportedError
+from mlx_run.errors import UnsupportedError
 
 
 class TokenType(IntEnum):

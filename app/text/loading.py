@@ -4,8 +4,8 @@ from mlx_run.app.text.from_folder import tokenizer_from_folder
 from mlx_run.app.text.from_gguf import tokenizer_from_gguf
 from mlx_run.app.text.reasons import one_line
 from mlx_run.app.text.tokenizer import Tokenizer
-from mlx_run.quant.checkpoint import Checkpoint
-from mlx_run.quant.errors import Error, ModelFileError
+from mlx_run.errors import Error, ModelFileError
+from mlx_run.quant.files.checkpoint import Checkpoint
 
 
 def tokenizer_for(checkpoint: Checkpoint) -> Tokenizer:

@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Sequence
 from enum import Enum, auto
 
-from mlx_run.app.reply import Piece
-from mlx_run.app.text.messages import Tool
+from mlx_run.app.exchange.messages import Tool
+from mlx_run.app.exchange.reply import Piece
 from mlx_run.app.text.scanning import THINK_END, THINK_START, Scanner, Trimmer
 from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.app.text.tool_calls import CallExtractor

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mlx_run.quant.errors import UnsupportedError
+from mlx_run.errors import UnsupportedError
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"

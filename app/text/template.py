@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from mlx_run.app.text.control import BREAK
 from mlx_run.app.text.reasons import one_line
-from mlx_run.quant.errors import Error, InputError, ModelFileError
+from mlx_run.errors import Error, InputError, ModelFileError
 
 MAX_TEMPLATE_CHARACTERS = 200_000
 

@@ -11,13 +11,13 @@ from typing import Any
 from tokenizers import Tokenizer as Backend
 from tokenizers import normalizers, processors
 
+from mlx_run.app.exchange.messages import Message, Tool, checked_messages, checked_tools, map_strings
 from mlx_run.app.text.control import BREAK, Escaper, settle_control_tokens, stops_by_spelling
-from mlx_run.app.text.messages import Message, Tool, checked_messages, checked_tools, map_strings
 from mlx_run.app.text.scanning import THINK_END, THINK_START
 from mlx_run.app.text.template import render, start_renderer
 from mlx_run.app.text.vocabulary import SPACE_MARK, from_alphabet
-from mlx_run.quant.checkpoint import read_json
-from mlx_run.quant.errors import ContextOverflowError, InputError, UnsupportedError
+from mlx_run.errors import ContextOverflowError, InputError, UnsupportedError
+from mlx_run.quant.files.checkpoint import read_json
 
 # Texts come one at a time, so a thread pool would only cost its start and a warning at every fork.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-from mlx_run.app.reply import ToolCall
-from mlx_run.app.text.messages import Tool, checked_tools
+from mlx_run.app.exchange.messages import Tool, checked_tools
+from mlx_run.app.exchange.reply import ToolCall
 from mlx_run.app.text.scanning import Scanner, Trimmer
 
 _START, _END = "<tool_call>", "</tool_call>"

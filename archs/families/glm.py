@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from mlx_run.archs import assembly
-from mlx_run.archs.binder import Binder, Name
-from mlx_run.archs.blocks import Experts, Layer
-from mlx_run.archs.config import (
+from mlx_run.archs.decoder import Decoder
+from mlx_run.archs.layers.blocks import Experts, Layer
+from mlx_run.archs.layers.latent import LatentAttention
+from mlx_run.archs.layers.rope import make_rope
+from mlx_run.archs.load import assembly
+from mlx_run.archs.load.binder import Binder, Name
+from mlx_run.archs.load.settings import (
     MAX_EXPERTS,
     MAX_HEAD_SIZE,
     MAX_LAYERS,
@@ -16,12 +19,9 @@ from mlx_run.archs.config import (
     setting,
     tensor_shape,
 )
-from mlx_run.archs.decoder import Decoder
-from mlx_run.archs.latent import LatentAttention
-from mlx_run.archs.rope import make_rope
-from mlx_run.archs.specs import AttentionSpec, Norm, Routing
-from mlx_run.quant.checkpoint import Checkpoint
-from mlx_run.quant.matrices import Matrix, stack
+from mlx_run.archs.ops.specs import AttentionSpec, Norm, Routing
+from mlx_run.quant.files.checkpoint import Checkpoint
+from mlx_run.quant.files.matrices import Matrix, stack
 
 LATENT_NORM_EPS = 1e-6  # the maker's code leaves these two norms at the default, whatever `rms_norm_eps` says
 KEY_UP, VALUE_UP = Name("embed_q", "attn_k_b"), Name("unembed_out", "attn_v_b")

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from mlx_run.archs import assembly
-from mlx_run.archs.binder import Binder
-from mlx_run.archs.blocks import Layer
-from mlx_run.archs.config import MAX_EXPERTS, SwigluConfig, setting
 from mlx_run.archs.decoder import Decoder
-from mlx_run.archs.rope import make_rope
-from mlx_run.archs.specs import Routing
+from mlx_run.archs.layers.blocks import Layer
+from mlx_run.archs.layers.rope import make_rope
+from mlx_run.archs.load import assembly
+from mlx_run.archs.load.binder import Binder
+from mlx_run.archs.load.settings import MAX_EXPERTS, SwigluConfig, setting
+from mlx_run.archs.ops.specs import Routing
 
 
 @dataclass(frozen=True, kw_only=True)

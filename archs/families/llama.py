@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from mlx_run.archs import assembly
-from mlx_run.archs.binder import Binder
-from mlx_run.archs.blocks import Layer
-from mlx_run.archs.config import MAX_CONTEXT, SwigluConfig, Values, setting
 from mlx_run.archs.decoder import Decoder
-from mlx_run.archs.rope import make_rope
-from mlx_run.quant.checkpoint import Checkpoint
-from mlx_run.quant.errors import UnsupportedError
+from mlx_run.archs.layers.blocks import Layer
+from mlx_run.archs.layers.rope import make_rope
+from mlx_run.archs.load import assembly
+from mlx_run.archs.load.binder import Binder
+from mlx_run.archs.load.settings import MAX_CONTEXT, SwigluConfig, Values, setting
+from mlx_run.errors import UnsupportedError
+from mlx_run.quant.files.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)

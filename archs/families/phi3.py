@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from mlx_run.archs import assembly
-from mlx_run.archs.binder import Binder, Name
-from mlx_run.archs.blocks import Layer
-from mlx_run.archs.config import MAX_CONTEXT, SwigluConfig, Values, gguf_number, setting
 from mlx_run.archs.decoder import Decoder
-from mlx_run.archs.rope import make_rope
-from mlx_run.quant.checkpoint import Checkpoint
+from mlx_run.archs.layers.blocks import Layer
+from mlx_run.archs.layers.rope import make_rope
+from mlx_run.archs.load import assembly
+from mlx_run.archs.load.binder import Binder, Name
+from mlx_run.archs.load.settings import MAX_CONTEXT, SwigluConfig, Values, gguf_number, setting
+from mlx_run.quant.files.checkpoint import Checkpoint
 
 QKV = Name("self_attn.qkv_proj", "attn_qkv")
 GATE_UP = Name("mlp.gate_up_proj", "ffn_up")

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 import numpy as np
 
-from mlx_run.archs import assembly
-from mlx_run.archs.binder import Binder, Name
-from mlx_run.archs.blocks import Layer, Mlp
-from mlx_run.archs.config import RotaryConfig, Values, setting
 from mlx_run.archs.decoder import Decoder
-from mlx_run.archs.rope import Rope, make_rope
-from mlx_run.archs.specs import Activation, AttentionSpec, BlockSparsity
+from mlx_run.archs.layers.blocks import Layer, Mlp
+from mlx_run.archs.layers.rope import Rope, make_rope
+from mlx_run.archs.load import assembly
+from mlx_run.archs.load.binder import Binder, Name
+from mlx_run.archs.load.settings import RotaryConfig, Values, setting
+from mlx_run.archs.ops.specs import Activation, AttentionSpec, BlockSparsity
 
 FIRST_SPECIAL_TOKEN = 100256
 TRAINED_SPECIAL_TOKENS = (100257, 100261, 100262, 100263, 100266)

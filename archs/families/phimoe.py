@@ -3,14 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from mlx_run.archs import assembly
-from mlx_run.archs.binder import Binder
-from mlx_run.archs.blocks import Layer
-from mlx_run.archs.config import MAX_CONTEXT, MAX_EXPERTS, SwigluConfig, Values, setting
 from mlx_run.archs.decoder import Decoder
-from mlx_run.archs.rope import make_rope
-from mlx_run.archs.specs import Routing
-from mlx_run.quant.checkpoint import Checkpoint
+from mlx_run.archs.layers.blocks import Layer
+from mlx_run.archs.layers.rope import make_rope
+from mlx_run.archs.load import assembly
+from mlx_run.archs.load.binder import Binder
+from mlx_run.archs.load.settings import MAX_CONTEXT, MAX_EXPERTS, SwigluConfig, Values, setting
+from mlx_run.archs.ops.specs import Routing
+from mlx_run.quant.files.checkpoint import Checkpoint
 
 # llama.cpp's converter writes what Phi-3's formula gives in place of the value that this model was trained with.
 CONVERTER_MAGNITUDE = 1.190238

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from mlx_run.archs import assembly
-from mlx_run.archs.binder import Binder
-from mlx_run.archs.blocks import Layer
-from mlx_run.archs.config import SwigluConfig, setting
 from mlx_run.archs.decoder import Decoder
-from mlx_run.archs.rope import make_rope
+from mlx_run.archs.layers.blocks import Layer
+from mlx_run.archs.layers.rope import make_rope
+from mlx_run.archs.load import assembly
+from mlx_run.archs.load.binder import Binder
+from mlx_run.archs.load.settings import SwigluConfig, setting
 
 
 @dataclass(frozen=True, kw_only=True)

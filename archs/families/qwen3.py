@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from mlx_run.archs import assembly
-from mlx_run.archs.binder import Binder, Name
-from mlx_run.archs.blocks import Experts, Layer, Mlp
 from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.families import qwen2
-from mlx_run.archs.rope import make_rope
-from mlx_run.archs.specs import Norm
+from mlx_run.archs.layers.blocks import Experts, Layer, Mlp
+from mlx_run.archs.layers.rope import make_rope
+from mlx_run.archs.load import assembly
+from mlx_run.archs.load.binder import Binder, Name
+from mlx_run.archs.ops.specs import Norm
 
 
 @dataclass(frozen=True, kw_only=True)

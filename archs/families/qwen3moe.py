@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from mlx_run.archs import assembly
-from mlx_run.archs.binder import Binder
-from mlx_run.archs.blocks import Experts, Mlp
-from mlx_run.archs.config import MAX_EXPERTS, Values, gguf_value, setting, tensor_shape
 from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.families import qwen3
-from mlx_run.archs.specs import Routing
-from mlx_run.quant.checkpoint import Checkpoint
+from mlx_run.archs.layers.blocks import Experts, Mlp
+from mlx_run.archs.load import assembly
+from mlx_run.archs.load.binder import Binder
+from mlx_run.archs.load.settings import MAX_EXPERTS, Values, gguf_value, setting, tensor_shape
+from mlx_run.archs.ops.specs import Routing
+from mlx_run.quant.files.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlx_run.archs import assembly
-from mlx_run.archs.assembly import Projection
-from mlx_run.archs.binder import Binder, Name
-from mlx_run.archs.blocks import Attention, Layer, Mlp
-from mlx_run.archs.config import Config, Values, gguf_number, setting, tensor_shape
 from mlx_run.archs.decoder import Decoder
-from mlx_run.archs.specs import Activation, AttentionSpec
-from mlx_run.quant.checkpoint import Checkpoint
-from mlx_run.quant.tensors import Tensor
+from mlx_run.archs.layers.blocks import Attention, Layer, Mlp
+from mlx_run.archs.load import assembly
+from mlx_run.archs.load.assembly import Projection
+from mlx_run.archs.load.binder import Binder, Name
+from mlx_run.archs.load.settings import Config, Values, gguf_number, setting, tensor_shape
+from mlx_run.archs.ops.specs import Activation, AttentionSpec
+from mlx_run.quant.files.checkpoint import Checkpoint
+from mlx_run.quant.files.tensors import Tensor
 
 QKV = Name("attn.c_attn", "attn_qkv")
 FIRST_QKV = "blk.0.attn_qkv.weight"

@@ -11,7 +11,7 @@ import time
 class Ours:
     def __init__(self, path):
         import mlx_run
-        from mlx_run.app import bench
+        from mlx_run.app.measure import bench
 
         self.model = mlx_run.load(path)
         self.timed = bench.ours(self.model).timed

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from mlx_run.quant.cpu.assembly import assign, target
-from mlx_run.quant.cpu.control import Variable
 from mlx_run.quant.cpu.layout import Layout, bits_from
-from mlx_run.quant.cpu.numbers import narrow, nearest
-from mlx_run.quant.cpu.target import Target
-from mlx_run.quant.cpu.values import BF16, F32, I8, I16, I32, U8, U32, Pointer, Value, call, fma, maximum
-from mlx_run.quant.cpu.vectors import fold, total
 from mlx_run.quant.forms import DENSE
+from mlx_run.quant.jit.assembly import assign, target
+from mlx_run.quant.jit.control import Variable
+from mlx_run.quant.jit.numbers import narrow, nearest
+from mlx_run.quant.jit.target import Target
+from mlx_run.quant.jit.values import BF16, F32, I8, I16, I32, U8, U32, Pointer, Value, call, fma, maximum
+from mlx_run.quant.jit.vectors import fold, total
 
 _EACH_BYTE = 0x01010101
 # Twice e2m1's values are whole numbers; with this added, none is negative.

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_run.quant.cpu.numbers import small_float, widen
-from mlx_run.quant.cpu.values import BF16, F16, F32, I32, U8, U32, Type, Value, fma, maximum
 from mlx_run.quant.forms import DENSE, Form
+from mlx_run.quant.jit.numbers import small_float, widen
+from mlx_run.quant.jit.values import BF16, F16, F32, I32, U8, U32, Type, Value, fma, maximum
 from mlx_run.quant.packed import Packed
 
 NUMBER_TYPES = {mx.float32: F32, mx.float16: F16, mx.bfloat16: BF16}

@@ -1,12 +1,12 @@
 """Rows of an embedding table as float32."""
 
-from mlx_run.quant.cpu.control import loop
-from mlx_run.quant.cpu.kernel import Bytes, Float, Floats, Int, Ints, kernel
 from mlx_run.quant.cpu.layout import Layout
-from mlx_run.quant.cpu.numbers import widen
-from mlx_run.quant.cpu.values import U32
-from mlx_run.quant.cpu.vectors import parts
 from mlx_run.quant.forms import DENSE
+from mlx_run.quant.jit.control import loop
+from mlx_run.quant.jit.kernel import Bytes, Float, Floats, Int, Ints, kernel
+from mlx_run.quant.jit.numbers import widen
+from mlx_run.quant.jit.values import U32
+from mlx_run.quant.jit.vectors import parts
 
 
 @kernel

@@ -15,7 +15,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_run.quant.cpu.vectors import CACHE_LINE, ceil_div
+from mlx_run.quant.jit.vectors import CACHE_LINE, ceil_div
 from mlx_run.quant.packed import host_bytes
 
 # An array that fits in these is made sooner by copying them.

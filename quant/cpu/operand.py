@@ -9,11 +9,11 @@ import numpy as np
 
 from mlx_run.quant.cpu import streamed, tiled
 from mlx_run.quant.cpu.arithmetic import choose_arithmetic
-from mlx_run.quant.cpu.launcher import Launch
 from mlx_run.quant.cpu.layout import Layout
 from mlx_run.quant.cpu.plans import Array, make_plan, regular_plan, write_records
-from mlx_run.quant.cpu.target import Target
-from mlx_run.quant.cpu.vectors import CACHE_LINE, ceil_div
+from mlx_run.quant.jit.launcher import Launch
+from mlx_run.quant.jit.target import Target
+from mlx_run.quant.jit.vectors import CACHE_LINE, ceil_div
 from mlx_run.quant.packed import Packed
 
 # A block's records should stay in the second-level cache, yet be enough to pay for reading the matrix again.

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_run.quant.cpu.arithmetic import Arithmetic
-from mlx_run.quant.cpu.control import Variable, loop, when
-from mlx_run.quant.cpu.kernel import Bytes, Float, Floats, Int, Ints, Words, kernel
 from mlx_run.quant.cpu.layout import Layout
-from mlx_run.quant.cpu.target import Target
-from mlx_run.quant.cpu.values import I64, Index, Pointer, Value
-from mlx_run.quant.cpu.vectors import Part, aligned, ceil_div, parts, prefetch
+from mlx_run.quant.jit.control import Variable, loop, when
+from mlx_run.quant.jit.kernel import Bytes, Float, Floats, Int, Ints, Words, kernel
+from mlx_run.quant.jit.target import Target
+from mlx_run.quant.jit.values import I64, Index, Pointer, Value
+from mlx_run.quant.jit.vectors import Part, aligned, ceil_div, parts, prefetch
 
 Array = mx.array | NDArray[Any]
 

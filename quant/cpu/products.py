@@ -9,16 +9,16 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_run.quant.cpu import pool, tracing
 from mlx_run.quant.cpu.layout import Layout
 from mlx_run.quant.cpu.lookup import look_up
 from mlx_run.quant.cpu.memory import Arena, Scratch, output
 from mlx_run.quant.cpu.operand import Operand
 from mlx_run.quant.cpu.plans import Array
-from mlx_run.quant.cpu.target import Target, host
+from mlx_run.quant.jit import pool, tracing
+from mlx_run.quant.jit.target import Target, host
 from mlx_run.quant.packed import Fused, Packed
 from mlx_run.quant.products import Products, Recipe
-from mlx_run.quant.recipes import Repacking
+from mlx_run.quant.repack.recipes import Repacking
 
 Out = TypeVar("Out", bound=Array)
 

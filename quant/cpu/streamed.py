@@ -4,13 +4,13 @@ A lane is a unit of the row, so the scales load as they lie.
 """
 
 from mlx_run.quant.cpu.arithmetic import Arithmetic, Sums, Unit
-from mlx_run.quant.cpu.assembly import target
-from mlx_run.quant.cpu.control import Variable, loop, stack, when
-from mlx_run.quant.cpu.kernel import Int, kernel
 from mlx_run.quant.cpu.layout import Layout
 from mlx_run.quant.cpu.plans import Product, Task
-from mlx_run.quant.cpu.values import F32, U32, Index, Value, minimum, where
-from mlx_run.quant.cpu.vectors import Part, totals, unzip
+from mlx_run.quant.jit.assembly import target
+from mlx_run.quant.jit.control import Variable, loop, stack, when
+from mlx_run.quant.jit.kernel import Int, kernel
+from mlx_run.quant.jit.values import F32, U32, Index, Value, minimum, where
+from mlx_run.quant.jit.vectors import Part, totals, unzip
 
 MAX_TOKENS = 8
 TASK_BYTES = 1 << 16

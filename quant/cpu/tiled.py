@@ -8,14 +8,14 @@ from collections.abc import Callable
 from functools import partial
 
 from mlx_run.quant.cpu.arithmetic import Arithmetic, Unit
-from mlx_run.quant.cpu.assembly import target
-from mlx_run.quant.cpu.control import Variable, loop, stack
-from mlx_run.quant.cpu.kernel import Int, kernel
 from mlx_run.quant.cpu.layout import Layout
 from mlx_run.quant.cpu.plans import Product, Task
-from mlx_run.quant.cpu.values import ADDRESS, F32, I64, U32, Pointer, Value, minimum
-from mlx_run.quant.cpu.vectors import Part, ceil_div, transpose
 from mlx_run.quant.forms import DENSE
+from mlx_run.quant.jit.assembly import target
+from mlx_run.quant.jit.control import Variable, loop, stack
+from mlx_run.quant.jit.kernel import Int, kernel
+from mlx_run.quant.jit.values import ADDRESS, F32, I64, U32, Pointer, Value, minimum
+from mlx_run.quant.jit.vectors import Part, ceil_div, transpose
 
 VECTORS = 2
 MAX_TOKENS = 192

@@ -4,21 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mlx_run.app.loading import load, load_tokenizer
-    from mlx_run.app.model import Model
-    from mlx_run.app.reply import Piece, Reply
-    from mlx_run.quant.errors import Error
+    from mlx_run.app.api.loading import load, load_tokenizer
+    from mlx_run.app.api.model import Model
+    from mlx_run.app.exchange.reply import Piece, Reply
+    from mlx_run.errors import Error
 
 __all__ = ["Error", "Model", "Piece", "Reply", "load", "load_tokenizer"]
 
 # Imported on first use, so that `mlx-run --help` does not wait for MLX.
 _MODULES = {
-    "Error": "quant.errors",
-    "Model": "app.model",
-    "Piece": "app.reply",
-    "Reply": "app.reply",
-    "load": "app.loading",
-    "load_tokenizer": "app.loading",
+    "Error": "errors",
+    "Model": "app.api.model",
+    "Piece": "app.exchange.reply",
+    "Reply": "app.exchange.reply",
+    "load": "app.api.loading",
+    "load_tokenizer": "app.api.loading",
 }
 
 

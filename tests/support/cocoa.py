@@ -1,6 +1,6 @@
 """Stand-ins for PyObjC's modules, which answer only to what the macOS SDK's headers declare.
 
-On a Mac, tests/menubar/test_native.py checks these tables against the real frameworks.
+On a Mac, tests/app/menubar/test_native.py checks these tables against the real frameworks.
 """
 
 from types import SimpleNamespace

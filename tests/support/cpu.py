@@ -12,7 +12,7 @@ from mlx_run.quant.packed import Packed
 if sys.platform != "linux":
     pytest.skip("the CPU kernels are for Linux", allow_module_level=True)
 
-from mlx_run.quant.cpu.target import Target, host
+from mlx_run.quant.jit.target import Target, host
 
 OLDER = {"avx2": ("haswell", "+avx2,+fma,+f16c"), "sse2": ("x86-64", "+sse2")}
 RARER = {

@@ -4,8 +4,8 @@ import queue
 import time
 from collections import deque
 
-from mlx_run.app.options import Options
-from mlx_run.app.reply import Piece, Reply, Stats
+from mlx_run.app.exchange.options import Options
+from mlx_run.app.exchange.reply import Piece, Reply, Stats
 
 
 class PuppetStream:

@@ -3,9 +3,9 @@
 import os
 import time
 
+from mlx_run.app.api.model import Model
 from mlx_run.app.cli import main
 from mlx_run.app.engine.stream import Stream
-from mlx_run.app.model import Model
 
 ENDLESS = "Count from 1 to 1000, like this: 1, 2, 3, 4, 5,"
 

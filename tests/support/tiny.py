@@ -13,11 +13,11 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from mlx_run.archs.binder import Binder
 from mlx_run.archs.families import FAMILIES
-from mlx_run.archs.ops import Ops
-from mlx_run.quant.checkpoint import Checkpoint
-from mlx_run.quant.repack import Planner
+from mlx_run.archs.load.binder import Binder
+from mlx_run.archs.ops.plain import Ops
+from mlx_run.quant.files.checkpoint import Checkpoint
+from mlx_run.quant.repack.filling import Planner
 
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<fim_prefix>", "<fim_middle>", "<fim_suffix>"]
 TOKENS = [*SPECIALS, *sorted(pre_tokenizers.ByteLevel.alphabet()), "th", "the"]

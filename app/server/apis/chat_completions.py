@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from mlx_run.app.reply import Piece
+from mlx_run.app.exchange.reply import Piece
 from mlx_run.app.server.answer import Answer, Json, new_id
 from mlx_run.app.server.apis.openai import Alternatives, OpenAIAnswer, OpenAIRequest
 from mlx_run.app.server.bodies import Body, Echoed, Text, text_of, to_json

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from mlx_run.app.reply import Piece
+from mlx_run.app.exchange.reply import Piece
 from mlx_run.app.server.answer import Answer, Json
 from mlx_run.app.server.apis.openai import Alternatives, OpenAIAnswer, OpenAIRequest
 from mlx_run.app.server.errors import ParameterError

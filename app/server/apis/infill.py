@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import ClassVar
 
-from mlx_run.app.reply import Piece
+from mlx_run.app.exchange.reply import Piece
 from mlx_run.app.server.answer import Answer, Json
 from mlx_run.app.server.apis.openai import Alternatives, OpenAISampling
 from mlx_run.app.server.bodies import Body

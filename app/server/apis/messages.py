@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from mlx_run.app.reply import Piece
+from mlx_run.app.exchange.reply import Piece
 from mlx_run.app.server.answer import Answer, Json, new_id
 from mlx_run.app.server.bodies import Body, Echoed, StringAsParts, Strings, Text, TextPart, text_of, to_json
 from mlx_run.app.server.errors import ParameterError

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from mlx_run.app.reply import Piece
+from mlx_run.app.exchange.reply import Piece
 from mlx_run.app.server.answer import Answer, Json, new_id
 from mlx_run.app.server.bodies import Body, Strings
 from mlx_run.app.server.generation import Generation, Sampling

@@ -1,0 +1,1 @@
+"""The Python API: loading a model, and what a loaded model does."""

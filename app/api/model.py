@@ -1,0 +1,156 @@
+"""A loaded model: the Python API."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_run.app.engine.drafting import Drafter
+from mlx_run.app.engine.job import Job
+from mlx_run.app.engine.sampling import Sampler
+from mlx_run.app.engine.scheduler import Engine
+from mlx_run.app.engine.stream import Stream
+from mlx_run.app.exchange.options import Options
+from mlx_run.app.exchange.reply import Reply
+from mlx_run.app.system import memory
+from mlx_run.app.text.fitting import fit_chat
+from mlx_run.app.text.parsing import ReplyParser
+from mlx_run.app.text.tokenizer import Tokenizer
+from mlx_run.errors import ContextOverflowError, Error, InputError
+
+Messages = Sequence[Mapping[str, Any]]
+
+# Old turns are dropped to leave the reply this much room, or a quarter of the context if that is less.
+REPLY_ROOM = 1024
+
+
+class Model:
+    """Made by `mlx_run.load`. Every method that generates takes the fields of `Options` as keywords."""
+
+    def __init__(
+        self,
+        name: str,
+        path: Path,
+        tokenizer: Tokenizer,
+        engine: Engine,
+        context_length: int,
+        defaults: Options,
+        weight_bytes: int,
+    ) -> None:
+        self.name, self.path, self.tokenizer = name, path, tokenizer
+        self.context_length, self.defaults, self.weight_bytes = context_length, defaults, weight_bytes
+        self._open_engine: Engine | None = engine
+
+    def __repr__(self) -> str:
+        return f"<mlx_run.Model {self.name}>"
+
+    def generate(self, prompt: str | Sequence[int], **options: Any) -> Reply:
+        """Continue text or token ids as they are, with no chat template."""
+        return self.stream(prompt, **options).finish()
+
+    def stream(self, prompt: str | Sequence[int], **options: Any) -> Stream:
+        ids = self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
+        return self._start(ids, self.defaults.merged(**options))
+
+    def chat(self, messages: Messages, **options: Any) -> Reply:
+        """Answer a conversation, with the reasoning and the tool calls set apart from the text."""
+        return self.stream_chat(messages, **options).finish()
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Messages | None = None,
+        think: bool | None = None,
+        drop_old_turns: bool = True,
+        **options: Any,
+    ) -> Stream:
+        chosen, dropped = self.defaults.merged(**options), 0
+        if drop_old_turns:
+            room = max(1, min(chosen.max_tokens or REPLY_ROOM, REPLY_ROOM, self.context_length // 4))
+            ids, dropped = fit_chat(self.tokenizer, messages, self.context_length - room, tools=tools, think=think)
+        else:
+            ids = self.tokenizer.encode_chat(messages, tools=tools, think=think)
+        stream = self._start(ids, chosen, chat=self.tokenizer.has_template, tools=tools)
+        if not self.tokenizer.has_template:
+            stream.reply.notices.append(f"{self.name} has no chat template, so it continues the text as it is.")
+        if dropped:
+            stream.reply.notices.append(
+                f"Left out the {dropped} oldest messages to fit the context of {self.context_length:,} tokens."
+            )
+        return stream
+
+    def infill(self, prefix: str, suffix: str, **options: Any) -> Reply:
+        """Write what goes between two pieces of text."""
+        return self.stream_infill(prefix, suffix, **options).finish()
+
+    def stream_infill(self, prefix: str, suffix: str, **options: Any) -> Stream:
+        return self._start(self.tokenizer.encode_infill(prefix, suffix), self.defaults.merged(**options))
+
+    def logits(self, ids: Sequence[int]) -> mx.array:
+        """float32 [len(ids), vocabulary]: row i scores the token after ids[i]."""
+        return mx.concatenate(list(self.logit_chunks(ids)))
+
+    def logit_chunks(self, ids: Sequence[int], first: int = 0) -> Iterator[mx.array]:
+        """The rows of `logits` from `first` on, a few hundred at a time."""
+        return self._engine.logits(self._checked(ids, room=0), first)
+
+    def step(self) -> None:
+        """Run one pass for all open streams."""
+        self._engine.step()
+
+    def forget(self) -> None:
+        """Empty the prefix cache."""
+        self._engine.forget()
+
+    def close(self) -> None:
+        """Cancel open streams and free the weights."""
+        if self._open_engine:
+            self._open_engine.close()
+        self._open_engine = None
+        mx.clear_cache()
+        memory.wire()
+
+    @property
+    def _engine(self) -> Engine:
+        if self._open_engine is None:
+            raise Error(f"{self.name} has been closed; load it again.")
+        return self._open_engine
+
+    def _start(self, ids: Sequence[int], options: Options, chat: bool = False, tools: Messages | None = None) -> Stream:
+        engine, prompt = self._engine, self._checked(ids, room=1)
+        network, constraint = engine.network, None
+        parser = ReplyParser(self.tokenizer, prompt, stop=options.stop, chat=chat, tools=tools)
+        if options.schema is not None:
+            from mlx_run.app.text.constraint import Constraint
+
+            constraint = Constraint(
+                self.tokenizer, options.schema, logit_count=network.vocab_size, in_reasoning=parser.in_reasoning
+            )
+        sampler = Sampler(network.ops, options, prompt, network.vocab_size)
+        drafter = Drafter(prompt, engine.pass_costs) if options.draft and not constraint else None
+        room = self.context_length - len(prompt)
+        return Stream(engine, Job(prompt, options, room, self.tokenizer.stop_ids, parser, sampler, drafter, constraint))
+
+    def _checked(self, ids: Sequence[int], room: int) -> list[int]:
+        if isinstance(ids, bytes | bytearray):  # they would pass for token ids
+            raise InputError("A prompt is text or a list of token ids; decode bytes to text first.")
+        try:
+            checked = list(map(operator.index, ids.tolist() if hasattr(ids, "tolist") else ids))
+        except TypeError:
+            raise InputError("A prompt is text or a list of token ids; for messages, call chat.") from None
+        if not checked:
+            raise InputError("The prompt is empty; give the model some text to start from.")
+        network = self._engine.network
+        if len(checked) + room > self.context_length:
+            can_grow = self.context_length < network.context_length
+            remedy = f" or load the model with a larger context (up to {network.context_length})" * can_grow
+            raise ContextOverflowError(
+                f"The prompt has {len(checked)} tokens, but the context holds {self.context_length}"
+                f"{', the reply included' * room}; shorten it{remedy}."
+            )
+        if (worst := max(checked) if min(checked) >= 0 else min(checked)) not in range(network.vocab_size):
+            raise InputError(f"Token {worst} is not among the model's {network.vocab_size}, which start at 0.")
+        return checked

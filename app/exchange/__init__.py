@@ -1,0 +1,1 @@
+"""What every interface hands a model and gets back: messages, options and replies."""

@@ -1,0 +1,1 @@
+"""The Markdown rules that the terminal and the page share."""

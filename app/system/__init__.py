@@ -1,0 +1,1 @@
+"""This machine's memory, and the user's settings and text files."""

@@ -1,0 +1,1 @@
+"""From a checkpoint to a network: settings, tensors and the plan of a load."""

@@ -1,0 +1,138 @@
+"""From a checkpoint to a network: first a plan that checks and measures everything, then the weights."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+
+from mlx_run.archs.decoder import Decoder
+from mlx_run.archs.families import FAMILIES, Family
+from mlx_run.archs.layers.blocks import Experts
+from mlx_run.archs.layers.cache import STEP, bytes_per_position
+from mlx_run.archs.load.binder import Binder, Ledger
+from mlx_run.archs.load.mlx_lm_adapter import MlxLmBlueprint
+from mlx_run.archs.load.settings import Config
+from mlx_run.archs.ops.plain import Ops
+from mlx_run.errors import InputError, ModelFileError, UnsupportedError
+from mlx_run.progress import Progress, silent
+from mlx_run.quant.files.checkpoint import Checkpoint, no_weights
+from mlx_run.quant.forms import AFFINE_BITS
+from mlx_run.quant.packed import Packed
+from mlx_run.quant.repack.filling import Planner, Repacker
+
+# The version of the folders that `mlx-run convert` writes, and where config.json holds it.
+FORMAT, FORMAT_KEY = 1, "mlx_run_format"
+
+
+@dataclass(eq=False)
+class Blueprint:
+    """One of our families, bound to a checkpoint's headers. No weight has been read."""
+
+    checkpoint: Checkpoint
+    family: Family
+    ops: Ops
+    quantize: int | None = None
+
+    def __post_init__(self) -> None:
+        self._module = import_module(f"mlx_run.archs.families.{self.family.module}")
+        self.config: Config = self._module.Settings.read(self.checkpoint)
+        self.ledger = Ledger()
+        parts = (None, *range(self.config.num_hidden_layers))
+        self._planners = {part: Planner(self.ops, self.quantize) for part in parts}
+        self._outline = self._assemble(self._planners.__getitem__, self.ledger)
+
+    @property
+    def context_length(self) -> int:
+        return self.config.max_position_embeddings
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(matrix.shape) for matrix in self.ledger.bound.values())
+
+    @property
+    def part_bytes(self) -> dict[int | None, int]:
+        """The repacked size of each layer, and (None) of the rest."""
+        return {part: planner.nbytes for part, planner in self._planners.items()}
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.part_bytes.values())
+
+    @property
+    def active_bytes(self) -> int:
+        """What decoding one token reads: not the experts that it passes over, nor the tables that it looks up."""
+        outline = self._outline
+        unread = sum(layer.mlp.idle_bytes for layer in outline.layers if isinstance(layer.mlp, Experts))
+        unread += 0 if self.config.tie_word_embeddings else outline.embedding.nbytes
+        return self.weight_bytes - unread - (outline.positions.nbytes if isinstance(outline.positions, Packed) else 0)
+
+    def cache_bytes(self, length: int) -> int:
+        specs = [layer.attention.spec for layer in self._outline.layers]
+        held = min(length, specs[0].window + STEP) if specs[0].window else length
+        return held * bytes_per_position(specs, self.ops.dtype)
+
+    def build(self, progress: Progress = silent, parts: set[int | None] | None = None) -> Decoder:
+        """Read and repack the weights: all, or only those of the given parts, without which the rest cannot run."""
+        wanted = set(self._planners) if parts is None else parts
+        total = sum(self.part_bytes[part] for part in wanted)
+        repacker = Repacker(self.ops, self.quantize, lambda done: progress("Loading", done, total))
+        absent = Planner(self.ops, self.quantize)
+        return self._assemble(lambda part: repacker if part in wanted else absent, Ledger())
+
+    def _assemble(self, planner_for: Callable[[int | None], Planner], ledger: Ledger) -> Decoder:
+        decoder: Decoder = self._module.build(self.config, Binder(self.checkpoint, self.ops, planner_for, ledger))
+        return decoder
+
+
+def plan(checkpoint: Checkpoint, ops: Ops, quantize: int | None = None) -> Blueprint | MlxLmBlueprint:
+    """How a checkpoint would be loaded, or the error that loading it would give."""
+    if quantize is not None and quantize not in AFFINE_BITS:
+        raise InputError(f"Cannot quantise to {quantize} bits; choose from {', '.join(map(str, AFFINE_BITS))}.")
+    _refuse_non_models(checkpoint)
+    if checkpoint.metadata.get(FORMAT_KEY, FORMAT) != FORMAT:
+        raise UnsupportedError(
+            f"{checkpoint.path.name} was converted by a newer mlx-run; upgrade, or convert it again."
+        )
+    if (family := find_family(checkpoint)) is None:
+        return MlxLmBlueprint(checkpoint, ops, quantize)
+    if not checkpoint.is_gguf and (method := _other_quantisation(checkpoint)):
+        raise UnsupportedError(f"{checkpoint.path.name} is quantised with {method!r}; get a GGUF or MLX form of it.")
+    blueprint = Blueprint(checkpoint, family, ops, quantize)
+    blueprint.ledger.check(checkpoint)
+    return blueprint
+
+
+def family_name(checkpoint: Checkpoint) -> str:
+    key = "general.architecture" if checkpoint.is_gguf else "model_type"
+    if not isinstance(name := checkpoint.metadata.get(key), str):
+        raise ModelFileError(f"{checkpoint.path.name} does not say what model it is ({key}); download it again.")
+    return name
+
+
+def find_family(checkpoint: Checkpoint) -> Family | None:
+    name = family_name(checkpoint)
+    for family in FAMILIES:
+        if name in (family.architectures if checkpoint.is_gguf else family.model_types):
+            return family
+    if checkpoint.is_gguf:
+        known = ", ".join(known for family in FAMILIES for known in family.architectures)
+        raise UnsupportedError(f"GGUF family {name!r} is not supported (only {known}); try the model as safetensors.")
+    return None
+
+
+def _refuse_non_models(checkpoint: Checkpoint) -> None:
+    name, metadata = checkpoint.path.name, checkpoint.metadata
+    purpose, architecture = str(metadata.get("general.type")), str(metadata.get("general.architecture"))
+    if purpose == "adapter" or "adapter.type" in metadata:
+        raise UnsupportedError(f"{name} is a LoRA adapter, not a model; merge it into its base model first.")
+    if purpose in ("mmproj", "projector") or architecture == "clip":
+        raise UnsupportedError(f"{name} is a vision projector, not a language model; name the main GGUF file.")
+    if not checkpoint.tensors and checkpoint.is_gguf:
+        raise ModelFileError(f"{name} holds only a vocabulary and no weights; name the whole model's file.")
+    if not checkpoint.tensors:
+        raise no_weights(checkpoint.path)
+
+
+def _other_quantisation(checkpoint: Checkpoint) -> str | None:
+    settings = checkpoint.metadata.get("quantization_config")
+    return str(settings["quant_method"]) if isinstance(settings, dict) and "quant_method" in settings else None

@@ -1,0 +1,181 @@
+"""The adapter to mlx-lm, which runs the safetensors families that are not ours. Importing mlx-lm takes a second."""
+
+import copy
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, cast
+
+import mlx.core as mx
+
+from mlx_run.archs.network import Permit, Segment
+from mlx_run.archs.ops.plain import Ops
+from mlx_run.errors import UnsupportedError
+from mlx_run.progress import Progress, silent
+from mlx_run.quant.files.checkpoint import Checkpoint
+
+UNSTATED_CONTEXT = 4096
+
+
+@dataclass(eq=False)
+class MlxLmBlueprint:
+    """Sizes estimated from the headers alone, under the names that most configs use."""
+
+    checkpoint: Checkpoint
+    ops: Ops
+    quantize: int | None = None
+
+    def __post_init__(self) -> None:
+        config = self.checkpoint.metadata
+        if code := config.get("model_file"):
+            raise UnsupportedError(
+                f"This model needs its own code ({code!r}), which mlx-run never runs; choose another model."
+            )
+        if not _may_be_known(config):
+            raise UnsupportedError(f"Model type {config['model_type']!r} is not a language model that mlx-run can run.")
+
+    def _number(self, *keys: str) -> int:
+        config = self.checkpoint.metadata
+        places = (config, text) if isinstance(text := config.get("text_config"), dict) else (config,)
+        values = (place.get(key) for place in places for key in keys)
+        return next((value for value in values if type(value) is int and value > 0), 0)
+
+    @property
+    def context_length(self) -> int:
+        return self._number("max_position_embeddings", "n_positions", "max_seq_len", "seq_length") or UNSTATED_CONTEXT
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.checkpoint.tensors.values())
+
+    @property
+    def weight_bytes(self) -> int:
+        bits = self.quantize + 0.5 if self.quantize else 8 * self.ops.dtype.size
+        tensors = self.checkpoint.tensors.values()
+        return int(sum(each.nbytes if each.kind.block > 1 else math.prod(each.shape) * bits / 8 for each in tensors))
+
+    def cache_bytes(self, length: int) -> int:
+        heads = self._number("num_attention_heads", "n_head") or 1
+        size = self._number("head_dim") or self._number("hidden_size", "n_embd") // heads
+        entry = 2 * (self._number("num_key_value_heads") or heads) * size * self.ops.dtype.size
+        return length * self._number("num_hidden_layers", "n_layer") * entry
+
+    def build(self, progress: Progress = silent) -> "MlxLmNetwork":
+        from mlx.nn.layers.quantized import quantize
+        from mlx_lm.utils import load_model
+
+        try:
+            model, _ = load_model(self.checkpoint.path, lazy=True)  # refuses a repository's own code
+            model.set_dtype(self.ops.dtype, lambda dtype: mx.issubdtype(dtype, mx.floating))
+            if self.quantize:
+                quantize(model, 64, self.quantize, class_predicate=_can_quantise)
+            mx.eval(model.parameters())
+            vocab_size = model(mx.array([[0]])).shape[-1]
+        except Exception as error:
+            reason = " ".join(str(error).split())[:200]
+            raise UnsupportedError(
+                f"Neither mlx-run nor mlx-lm can load {self.checkpoint.path.name}: {reason}"
+            ) from None
+        progress("Loading", self.weight_bytes, self.weight_bytes)
+        return MlxLmNetwork(model, Ops(self.ops.dtype), vocab_size, self.context_length, self.cache_bytes(1))
+
+
+def _may_be_known(config: dict[str, Any]) -> bool:
+    """Told without importing mlx-lm, which also runs some types under another's name."""
+    package = find_spec("mlx_lm")
+    modules = {path.stem for path in Path(str(package and package.origin)).with_name("models").glob("*.py")}
+    classes = str(config.get("architectures"))
+    generates = "ForCausalLM" in classes or ("ForConditionalGeneration" in classes and "text_config" in config)
+    return config["model_type"] in modules or generates
+
+
+def _can_quantise(path: str, module: Any) -> bool:
+    return hasattr(module, "to_quantized") and module.weight.shape[-1] % 64 == 0
+
+
+class MlxLmCache:
+    regime = 0
+
+    def __init__(self, layers: list[Any], position_bytes: int, length: int = 0) -> None:
+        from mlx_lm.models.cache import KVCache
+
+        self.layers, self.length, self._position_bytes = layers, length, position_bytes
+        self.rewinds = all(type(layer) is KVCache for layer in layers)
+        self._permitted = 0
+
+    @property
+    def nbytes(self) -> int:
+        return max(self.length, self._permitted) * self._position_bytes
+
+    def can_resume(self, position: int) -> bool:
+        return self.rewinds or position == self.length
+
+    def reserve(self, start: int, count: int, expected: int, permit: Permit) -> None:
+        if start + count > self._permitted:
+            wanted = max(expected, start + count) + 256
+            permit((wanted - self._permitted) * self._position_bytes)
+            self._permitted = wanted
+
+    def copy(self, length: int, permit: Permit) -> "MlxLmCache":
+        permit(self.nbytes)
+        return MlxLmCache(copy.deepcopy(self.layers), self._position_bytes, self.length)
+
+    def arrays(self) -> Any:
+        return [layer.state for layer in self.layers]
+
+
+@dataclass(eq=False)
+class MlxLmNetwork:
+    model: Any
+    ops: Ops
+    vocab_size: int
+    context_length: int
+    position_bytes: int
+
+    def regime(self, length: int) -> int:
+        return 0
+
+    def new_cache(self, regime: int) -> MlxLmCache:
+        from mlx_lm.models.cache import make_prompt_cache
+
+        return MlxLmCache(make_prompt_cache(self.model), self.position_bytes)
+
+    def __call__(self, tokens: mx.array, segments: Sequence[Segment]) -> mx.array | None:
+        wanted, row = [], 0
+        for segment in segments:
+            cache = cast(MlxLmCache, segment.cache)
+            if segment.start < cache.length:
+                for layer in cache.layers:
+                    layer.trim(cache.length - segment.start)
+            cache.length, row = segment.start + segment.count, row + segment.count
+            # Logits that are never evaluated cost nothing, so the tokens that want none go first, on their own.
+            unwanted, rest = tokens[row - segment.count : row - segment.wanted], tokens[row - segment.wanted : row]
+            if unwanted.size:
+                self.model(unwanted[None], cache=cache.layers)
+            if rest.size:
+                wanted.append(self.model(rest[None], cache=cache.layers)[0])
+        return mx.concatenate(wanted).astype(mx.float32) if wanted else None
+
+
+def stock_timer(folder: Path) -> Callable[[list[int], list[int], int], tuple[float, float]]:
+    """Times mlx-lm's own model and loop, in the manner of `app.bench.Runner`."""
+    from mlx_lm.generate import generate_step, wired_limit
+    from mlx_lm.models.cache import make_prompt_cache
+    from mlx_lm.utils import load_model
+
+    model, _ = load_model(folder)
+
+    def timed(context: list[int], new: list[int], count: int) -> tuple[float, float]:
+        cache = make_prompt_cache(model)
+        with wired_limit(model):
+            if context:
+                list(generate_step(mx.array(context), model, max_tokens=0, prompt_cache=cache))
+            started = time.perf_counter()
+            steps = generate_step(mx.array(new), model, max_tokens=count + 1, prompt_cache=cache)
+            times = [time.perf_counter() for _ in steps]
+        return times[0] - started, times[-1] - times[0]
+
+    return timed

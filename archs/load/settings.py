@@ -1,0 +1,205 @@
+"""A family's settings, declared once and read from either format.
+
+Fields carry config.json's names. GGUF metadata is first translated to those, so a `Config` can be saved as one.
+"""
+
+import math
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, Self, get_args
+
+from mlx_run.errors import ModelFileError, UnsupportedError
+from mlx_run.quant.files.checkpoint import Checkpoint
+from mlx_run.quant.files.matrices import Matrix
+
+Values = dict[str, Any]
+
+MAX_LAYERS = 256
+MAX_HEADS = 1024
+MAX_EXPERTS = 512
+MAX_HEAD_SIZE = 2048
+MAX_WIDTH = 1 << 20
+MAX_CONTEXT = 1 << 30
+ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+
+
+def setting(
+    gguf: str | None = None,
+    default: Any = MISSING,
+    *,
+    alias: str | None = None,
+    least: int = 1,
+    most: int = MAX_WIDTH,
+    only: tuple[Any, ...] | None = None,
+) -> Any:
+    """A field with its GGUF key (less the architecture) and another config.json name.
+
+    Whole numbers must lie in [least, most]. A value outside `only` is one that we would have to ignore.
+    """
+    return field(default=default, metadata={"gguf": gguf, "alias": alias, "range": (least, most), "only": only})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    vocab_size: int = setting(most=1 << 21)
+    hidden_size: int = setting("embedding_length", alias="n_embd")
+    num_hidden_layers: int = setting("block_count", alias="n_layer", most=MAX_LAYERS)
+    num_attention_heads: int = setting("attention.head_count", alias="n_head", most=MAX_HEADS)
+    max_position_embeddings: int = setting("context_length", alias="n_positions", most=MAX_CONTEXT)
+    tie_word_embeddings: bool = False
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    def __post_init__(self) -> None:
+        self.require(1 <= self.head_size <= MAX_HEAD_SIZE, f"heads would have a size of {self.head_size}")
+
+    @staticmethod
+    def require(holds: bool, otherwise: str) -> None:
+        if not holds:
+            raise ModelFileError(f"The model's settings disagree: {otherwise}. Download it again.")
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> Self:
+        values = cls.from_gguf(checkpoint) if checkpoint.is_gguf else cls.from_json(checkpoint.metadata)
+        known = {}
+        for declared in fields(cls):
+            value = values.get(declared.name, values.get(declared.metadata.get("alias") or ""))
+            name = (checkpoint.is_gguf and declared.metadata.get("gguf")) or declared.name
+            if value is not None:
+                known[declared.name] = _checked(value, declared.type, declared.metadata, name)
+            elif declared.default is MISSING:
+                raise ModelFileError(f"{checkpoint.path.name} lacks the setting {name}; download the model again.")
+        return cls(**known)
+
+    @classmethod
+    def from_json(cls, values: Values) -> Values:
+        return values
+
+    @classmethod
+    def from_gguf(cls, checkpoint: Checkpoint) -> Values:
+        """Families extend this with what their GGUF files leave out or say differently."""
+        values = {declared.name: gguf_value(checkpoint, declared.metadata.get("gguf")) for declared in fields(cls)}
+        return values | {
+            "vocab_size": tensor_shape(checkpoint, "token_embd.weight")[0],
+            "tie_word_embeddings": "output.weight" not in checkpoint.tensors,
+            "attention_bias": "blk.0.attn_q.bias" in checkpoint.tensors,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotaryConfig(Config):
+    """What the families with rotary positions and grouped queries share."""
+
+    num_key_value_heads: int | None = setting("attention.head_count_kv", None, most=MAX_HEADS)
+    head_dim: int | None = setting("attention.key_length", None, most=MAX_HEAD_SIZE)
+    rope_theta: float = setting("rope.freq_base", 10000.0, alias="rope_embedding_base")
+    rope_scaling: Values | None = None
+    partial_rotary_factor: float = 1.0
+    original_max_position_embeddings: int | None = setting(
+        "rope.scaling.original_context_length", None, most=MAX_CONTEXT
+    )
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or super().head_size
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def rotary_size(self) -> int:
+        return int(self.head_size * self.partial_rotary_factor + 1e-6)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(self.num_attention_heads % self.kv_heads == 0, "the query heads do not divide among the key heads")
+        self.require(self.rotary_size in range(2, self.head_size + 1, 2), "the rotated part of a head does not fit it")
+        self.require(self.rope_theta > 0, "the rotary base is not positive")
+
+    @classmethod
+    def from_json(cls, values: Values) -> Values:
+        """transformers 5 gathers the rotary settings under one key."""
+        if not isinstance(rope := values.get("rope_parameters"), dict):
+            return values
+        moved = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        return values | moved | {"rope_scaling": values.get("rope_scaling") or rope}
+
+    @classmethod
+    def from_gguf(cls, checkpoint: Checkpoint) -> Values:
+        values = super().from_gguf(checkpoint)
+        values["rope_scaling"] = _gguf_rope_scaling(checkpoint)
+        if rotated := gguf_number(checkpoint, "rope.dimension_count"):
+            heads = gguf_number(checkpoint, "attention.head_count") or 1
+            size = (
+                gguf_number(checkpoint, "attention.key_length") or gguf_number(checkpoint, "embedding_length") // heads
+            )
+            values["partial_rotary_factor"] = rotated / (size or 1)
+        return values
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwigluConfig(RotaryConfig):
+    intermediate_size: int = setting("feed_forward_length")
+    rms_norm_eps: float = setting("attention.layer_norm_rms_epsilon", 1e-6)
+    hidden_act: str = setting(default="silu", only=("silu", "swish"))
+
+
+def gguf_value(checkpoint: Checkpoint, key: str | None) -> Any:
+    return checkpoint.metadata.get(f"{checkpoint.metadata['general.architecture']}.{key}")
+
+
+def gguf_number(checkpoint: Checkpoint, key: str, kind: type = int) -> Any:
+    """0 if it is absent."""
+    value = gguf_value(checkpoint, key)
+    return 0 if value is None else _checked(value, kind, {"range": (0, MAX_CONTEXT)}, key)
+
+
+def tensor_shape(checkpoint: Checkpoint, *names: str) -> tuple[int, ...]:
+    """Of the first of these matrices that the file has, for a setting that only a shape gives."""
+    for name in names:
+        if name in checkpoint.tensors and len(shape := checkpoint.tensors[name].shape) > 1:
+            return shape
+    raise ModelFileError(f"{checkpoint.path.name} lacks the matrix {names[0]}; download the model again.")
+
+
+def _gguf_rope_scaling(checkpoint: Checkpoint) -> Values | None:
+    divisors, short, long = (_factors(checkpoint, name) for name in ROPE_TENSORS)
+    if short or long:
+        magnitude = gguf_number(checkpoint, "rope.scaling.attn_factor", float) or None
+        return {"type": "longrope", "short_factor": short, "long_factor": long, "attention_factor": magnitude}
+    if divisors:  # Llama 3's scaling, worked out. LongRoPE with one list and no magnitude says the same.
+        original = {"original_max_position_embeddings": gguf_number(checkpoint, "context_length"), "factor": 1.0}
+        return {"type": "longrope", "short_factor": divisors, "long_factor": divisors, **original}
+    factor = gguf_number(checkpoint, "rope.scaling.factor", float) or gguf_number(
+        checkpoint, "rope.scale_linear", float
+    )
+    stated = gguf_value(checkpoint, "rope.scaling.type")
+    kind = "linear" if stated is None else _checked(stated, str, {}, "rope.scaling.type")
+    return None if kind == "none" or (kind == "linear" and factor in (0, 1)) else {"type": kind, "factor": factor}
+
+
+def _factors(checkpoint: Checkpoint, name: str) -> list[float]:
+    tensor = checkpoint.tensors.get(name)
+    if tensor is None or not tensor.nbytes:
+        return []
+    if len(tensor.shape) != 1 or tensor.columns > MAX_HEAD_SIZE or tensor.kind.form is None:
+        raise ModelFileError(f"{checkpoint.path.name} is damaged: {name} is not a list of factors. Download it again.")
+    return Matrix.of(tensor).floats().tolist()  # type: ignore[no-any-return]
+
+
+def _checked(value: Any, annotation: Any, rules: Any, name: str) -> Any:
+    kind = annotation if isinstance(annotation, type) else get_args(annotation)[0]
+    kind = getattr(kind, "__origin__", kind)
+    if (kind is float and type(value) is int and abs(value) < 1e30) or (kind is bool and type(value) is int):
+        value = kind(value)
+    least, most = rules.get("range", (0, MAX_WIDTH))
+    shown = repr(value).partition("\n")[0][:40]
+    if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
+        raise ModelFileError(f"The model's setting {name} is {shown}, not a valid {kind.__name__}; download it again.")
+    if kind is int and not least <= value <= most:
+        raise ModelFileError(f"The model's setting {name} is {shown}, outside the limits of {least} to {most:,}.")
+    if (only := rules.get("only")) and value not in only:
+        raise UnsupportedError(f"This model sets {name} to {shown}, which mlx-run lacks; choose another model.")
+    return value

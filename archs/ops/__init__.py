@@ -1,0 +1,1 @@
+"""The heavy operations: defined in plain MLX, and overridden in `metal` and `cpu`."""

@@ -1,0 +1,1 @@
+"""GGUF and safetensors files, read by their headers, and what can be wrong with them."""

@@ -1,0 +1,111 @@
+"""Matrices described as rows of stored tensors, so that fusing, stacking and reordering copy nothing."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlx_run.quant.files.stored_types import F32, StoredType
+from mlx_run.quant.files.tensors import Bytes, Tensor
+from mlx_run.quant.forms import Form
+from mlx_run.quant.repack.decoders import decode
+
+Rows = range | NDArray[np.intp]
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    tensor: Tensor
+    rows: Rows
+
+    def read(self) -> Bytes:
+        if isinstance(self.rows, range):
+            return self.tensor.read(self.rows.start, self.rows.stop)
+        first = int(self.rows.min())
+        return self.tensor.read(first, int(self.rows.max()) + 1)[self.rows - first]
+
+    def floats(self) -> NDArray[np.float32]:
+        return decode(self.read(), self.tensor.kind)
+
+    def take(self, rows: Rows) -> "Run":
+        if isinstance(rows, range):
+            return Run(self.tensor, self.rows[rows.start : rows.stop])
+        return Run(self.tensor, rows + self.rows.start if isinstance(self.rows, range) else self.rows[rows])
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A vector, a matrix or a stack of matrices. Each sheet of the stack is a sequence of runs."""
+
+    shape: tuple[int, ...]
+    sheets: tuple[tuple[Run, ...], ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Matrix":
+        count, rows = math.prod(tensor.shape[:-2]), math.prod(tensor.shape[-2:-1])
+        return cls(tensor.shape, tuple((Run(tensor, range(i * rows, (i + 1) * rows)),) for i in range(count)))
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for sheet in self.sheets for run in sheet]
+
+    @property
+    def kinds(self) -> set[StoredType]:
+        return {run.tensor.kind for run in self.runs}
+
+    def floats(self) -> NDArray[np.float32]:
+        return np.concatenate([run.floats() for run in self.runs]).reshape(self.shape)
+
+    def chunks(self, weights: int) -> Iterator[tuple[int, Run]]:
+        """Runs of about so many weights, each with the row at which it starts."""
+        step, row = max(1, weights // self.shape[-1]), 0
+        for run in self.runs:
+            for start in range(0, len(run.rows), step):
+                yield row + start, run.take(range(start, start + step))
+            row += len(run.rows)
+
+    def take(self, outputs: Rows) -> "Matrix":
+        """The given rows of each sheet, which must be one run, or the given elements of a vector."""
+        if len(self.shape) == 1:
+            return Matrix.of(_Picked(F32, (len(outputs),), self, outputs))
+        sheets = tuple((run.take(outputs),) for (run,) in self.sheets)
+        return Matrix((*self.shape[:-2], len(outputs), self.shape[-1]), sheets)
+
+    def transposed(self) -> "Matrix":
+        """Of a small matrix. Groups lie along rows, so a quantised one is quantised afresh, with bits to spare."""
+        is_dense = all(kind.block == 1 for kind in self.kinds)
+        kind = F32 if is_dense else StoredType("F32", 1, 4, Form("affine", 8, 32))
+        return Matrix.of(_Transposed(kind, self.shape[::-1], self))
+
+
+def side_by_side(matrices: Sequence[Matrix]) -> Matrix:
+    """The outputs of each matrix in turn, sheet by sheet."""
+    *leading, _, columns = matrices[0].shape
+    sheets = zip(*(matrix.sheets for matrix in matrices), strict=True)
+    rows = sum(matrix.shape[-2] for matrix in matrices)
+    return Matrix((*leading, rows, columns), tuple(sum(parts, ()) for parts in sheets))
+
+
+def stack(matrices: Sequence[Matrix]) -> Matrix:
+    """One stack of matrices and stacks."""
+    sheets = tuple(sheet for matrix in matrices for sheet in matrix.sheets)
+    return Matrix((len(sheets), *matrices[0].shape[-2:]), sheets)
+
+
+@dataclass(frozen=True, eq=False)
+class _Transposed(Tensor):
+    source: Matrix
+
+    def read(self, start: int, stop: int) -> Bytes:
+        return np.ascontiguousarray(self.source.floats().T[start:stop]).view(np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class _Picked(Tensor):
+    source: Matrix
+    elements: Rows
+
+    def read(self, start: int, stop: int) -> Bytes:
+        return np.take(self.source.floats(), self.elements)[None].view(np.uint8)

@@ -1,0 +1,1 @@
+"""A small vector language on LLVM, and its thread pool. It knows nothing of models."""

@@ -1,0 +1,57 @@
+"""The checks of memory, with stand-ins for what a Mac's GPU reports."""
+
+from types import SimpleNamespace
+
+import mlx.core as mx
+import pytest
+from support.tiny import write_tiny
+
+import mlx_run
+from mlx_run.app.library.summary import summarise
+from mlx_run.app.system import memory
+from mlx_run.errors import MemoryLimitError
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    device = SimpleNamespace(working_set=22_906_503_168, active=0, wired=[])
+    monkeypatch.setattr(memory, "on_gpu", lambda: True)
+    monkeypatch.setattr(
+        mx, "device_info", lambda: {"max_recommended_working_set_size": device.working_set, "memory_size": 32 << 30}
+    )
+    monkeypatch.setattr(mx, "get_active_memory", lambda: device.active)
+    monkeypatch.setattr(mx, "set_wired_limit", device.wired.append)
+    return device
+
+
+def test_the_refusal_of_a_model_just_too_large_names_the_ways_on(mac):
+    with pytest.raises(MemoryLimitError, match=r"23\.9 GB.*22\.9 GB.*iogpu\.wired_limit_mb=24576.*-q 3 \(18\.6 GB"):
+        memory.check_model_fits("model", 23_900_000_000, lambda bits: 18_600_000_000 if bits <= 3 else 23_900_000_000)
+
+
+def test_no_limit_is_advised_that_would_starve_the_system(mac):
+    with pytest.raises(MemoryLimitError) as refusal:
+        memory.check_model_fits("model", 80 << 30, lambda bits: 40 << 30)
+    assert "iogpu" not in str(refusal.value)
+    assert "-q" not in str(refusal.value)
+
+
+def test_a_model_that_does_not_fit_loads_only_by_force(mac, tmp_path):
+    mac.working_set = summarise(write_tiny(tmp_path)).needed_bytes - 1
+    with pytest.raises(MemoryLimitError):
+        mlx_run.load(tmp_path)
+    assert mlx_run.load(tmp_path, force=True).generate("hi", max_tokens=2, ignore_eos=True).stats.reply_tokens == 2
+
+
+def test_the_weights_are_wired_and_no_more(mac, tmp_path):
+    mac.active = 12345
+    mlx_run.load(write_tiny(tmp_path))
+    assert mac.wired == [12345]
+
+
+def test_a_cache_that_would_not_fit_is_refused_and_a_smaller_one_is_not(mac, tmp_path, prompt):
+    model = mlx_run.load(write_tiny(tmp_path), dtype="float32")
+    mac.active = mac.working_set - 300 * 512  # a position takes 512 bytes
+    with pytest.raises(MemoryLimitError, match=r"700 tokens.*about 232 tokens would fit"):
+        model.generate(prompt)
+    assert model.generate(prompt[:232], max_tokens=1, ignore_eos=True).tokens

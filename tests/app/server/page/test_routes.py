@@ -1,0 +1,79 @@
+"""What the routes refuse. These need no browser."""
+
+import json
+import re
+
+import pytest
+from support.server import client_for
+
+from mlx_run.app.chat.conversation import Conversation, Message
+from mlx_run.app.chat.store import History
+from mlx_run.app.server.page.routes import STATIC, page_routes
+
+MODEL = "tests/puppet"
+
+
+def watch(client, conversation=1):
+    return [json.loads(line) for line in client.get(f"/conversations/{conversation}/reply").text.splitlines()]
+
+
+def test_all_but_the_files_need_the_secret(server):
+    files = {"/", *(f"/app/static/{file.name}" for file in STATIC.iterdir())}
+    with client_for(server) as stranger:
+        for route in page_routes(server.worker):
+            for method in route.methods:
+                response = stranger.request(method, route.path.replace("{id:int}", "1"))
+                assert response.status_code == (200 if route.path in files else 401), route.path
+        policy = stranger.get("/").headers["content-security-policy"]
+    assert policy.startswith("default-src 'none'")
+    assert set(re.findall(r" ([^ ;]+)(?:;|$)", policy)) == {"'none'", "'self'"}
+
+
+def test_bad_requests_get_a_line_and_save_nothing(client):
+    ask = {"model": MODEL, "text": "Hello"}
+    refusals = [
+        (400, "POST", "/replies", ask | {"text": " \n"}),
+        (400, "POST", "/replies", ask | {"temperature": -1}),
+        (400, "POST", "/replies", {"text": "Hello"}),
+        (404, "POST", "/replies", ask | {"conversation": 10**30}),
+        (409, "POST", "/replies", ask | {"replace": 5}),
+        (404, "PATCH", "/conversations/7", {"title": "x"}),
+        (404, "DELETE", "/conversations/7", None),
+        (400, "GET", "/conversations?offset=-1", None),
+        (400, "POST", "/download", {"name": "owner/repo"}),
+    ]
+    for status, method, path, body in refusals:
+        response = client.request(method, path, json=body)
+        assert response.status_code == status, (path, body)
+        assert response.json()["error"]["message"]
+    assert History().listings() == []
+
+
+@pytest.mark.parametrize("name", ["{machine}/.lmstudio/models/tests/puppet", "owner/repo"])
+def test_a_model_is_never_a_path_or_a_download(client, machine, name):
+    client.post("/replies", json={"model": name.format(machine=machine), "text": "Hello"})
+    watch(client)
+    error = client.get("/conversations/1").json()["reply"]["error"]
+    assert (error["about"], "on this computer" in error["message"]) == ("model", True)
+
+
+def test_one_reply_at_a_time_and_deleting_stops_it(client, puppet):
+    client.post("/replies", json={"model": MODEL, "text": "Hello"})
+    stream = puppet.asked().say("Hi")
+    assert client.post("/replies", json={"model": MODEL, "conversation": 1, "text": "Again"}).status_code == 409
+    assert client.delete("/conversations/1").status_code == 200
+    assert stream.reply.finish_reason == "cancelled"
+    assert History().listings() == []
+
+
+def test_options_set_in_the_terminal_are_kept(client, puppet):
+    History().append(Conversation(options={"think": False, "top_k": 3, "temperature": 1.0}), Message("user", "Hello"))
+    client.post("/replies", json={"model": MODEL, "conversation": 1, "temperature": 0})
+    assert puppet.asked().options == {"think": False, "top_k": 3, "temperature": 0}
+
+
+def test_an_unforeseen_fault_is_reported_without_its_details(client, puppet):
+    puppet.refusal = RuntimeError("/private/path")
+    client.post("/replies", json={"model": MODEL, "text": "Hello"})
+    assert watch(client)[-1]["end"] == 1
+    assert "standard error" in client.get("/conversations/1").json()["reply"]["error"]["message"]

@@ -1,0 +1,131 @@
+"""The real command on a pseudo-terminal, with a trained model."""
+
+import os
+import select
+import subprocess
+import sys
+import termios
+import time
+from itertools import pairwise
+
+import pyte
+import pytest
+from support import slow_chat
+from support.slow_chat import ENDLESS
+
+from mlx_run.app.chat.store import History
+
+PATIENCE = 90
+COLUMNS, ROWS = 100, 200
+
+
+class Terminal:
+    def __init__(self, arguments):
+        self.screen = pyte.Screen(COLUMNS, ROWS)
+        self.screen.write_process_input = self.type
+        self.output = pyte.ByteStream(self.screen)
+        self.device, inner = os.openpty()
+        termios.tcsetwinsize(inner, (ROWS, COLUMNS))
+        command = [sys.executable, "-P", slow_chat.__file__, *map(str, arguments)]
+        self.process = subprocess.Popen(
+            command, stdin=inner, stdout=inner, stderr=inner, env=os.environ | {"TERM": "xterm"}
+        )
+        self.inner = inner
+
+    @property
+    def text(self):
+        return "\n".join(line.rstrip() for line in self.screen.display).rstrip()
+
+    def type(self, keys):
+        os.write(self.device, keys.encode())
+
+    def wait(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < deadline, self.text
+            if select.select([self.device], [], [], 0.05)[0]:
+                self.output.feed(os.read(self.device, 65536))
+            elif self.process.poll() is not None:
+                assert condition(), self.text
+
+    def see(self, text):
+        self.wait(lambda: text in self.text)
+
+    def ready(self):
+        self.wait(lambda: self.text.endswith("\n>"))
+
+    def ask(self, keys):
+        self.ready()
+        prompts = self.text.count("\n>")
+        self.type(keys + "\r")
+        self.wait(lambda: self.text.count("\n>") > prompts)
+
+    def leave(self):
+        self.ready()
+        self.type("\x04")
+        self.wait(lambda: self.process.poll() is not None)
+        assert self.process.returncode == 0, self.text
+
+
+@pytest.fixture
+def start():
+    terminals = []
+
+    def start(*arguments):
+        terminals.append(Terminal(arguments))
+        return terminals[-1]
+
+    yield start
+    for terminal in terminals:
+        terminal.process.kill()
+        os.close(terminal.device)
+        os.close(terminal.inner)
+        terminal.process.wait()
+
+
+def test_a_chat_from_first_question_to_leaving(start, trained_folder):
+    terminal = start("-m", trained_folder, "--temp", 0, "-c", 512)
+    terminal.ask("\x1b[200~Answer in a word.\r\rWhat is the capital of France?\x1b[201~")
+    assert "Paris" in terminal.text
+
+    terminal.type(ENDLESS + "\r")
+    terminal.see("8, 9")
+    terminal.type("\x03")
+    terminal.see("Stopped.")
+    terminal.ask("/set max_tokens 4")
+    terminal.ask("Thank\\\ryou")
+
+    terminal.ask("x " * 600)
+    assert "512" in terminal.text
+    terminal.wait(lambda: terminal.text.count("x x") > 550)
+    terminal.type("\x03")
+    terminal.leave()
+    terminal.see("--resume 1")
+    assert termios.tcgetattr(terminal.device)[3] & termios.ECHO
+
+    messages = History().get(1).messages
+    questions, replies = [message.content for message in messages[::2]], messages[1::2]
+    assert questions == ["Answer in a word.\n\nWhat is the capital of France?", ENDLESS, "Thank\nyou"]
+    assert replies[1].finish_reason == "cancelled"
+    for earlier, later in pairwise(replies):
+        assert later.stats.cached_tokens >= earlier.stats.prompt_tokens + earlier.stats.reply_tokens - 2
+
+
+def test_a_kill_in_mid_reply_and_a_second_chat_lose_nothing(start, trained_folder):
+    first, second = (start("chat", "-m", trained_folder, "--temp", 0) for _ in range(2))
+    first.ask("What is the capital of France?")
+    second.ask("What is the capital of Italy?")
+    first.type(ENDLESS + "\r")
+    first.see("8, 9")
+    first.process.kill()
+    second.leave()
+
+    resumed = start("chat", "--continue", "-n", 3)
+    resumed.see("That message has no reply")
+    assert "Paris" in resumed.text
+    resumed.ask("/retry")
+    resumed.type("\x1b[A\x1b[A\x1b[A")
+    resumed.see("> What is the capital of Italy?")
+    assert [message.role for message in History().get(1).messages] == ["user", "assistant"] * 2
+    assert History().get(1).options == {"temperature": 0, "max_tokens": 3}
+    assert "Rome" in History().get(2).messages[1].content

@@ -1,0 +1,48 @@
+import mlx.core as mx
+
+from mlx_run.app.cli import run
+from mlx_run.archs.ops.metal import survey
+from mlx_run.archs.ops.metal.ops import MetalOps
+
+
+def report(capsys, exit_code):
+    assert run(["doctor"]) == exit_code
+    return [line.split() for line in capsys.readouterr().out.splitlines()]
+
+
+def test_without_our_kernels(monkeypatch, capsys):
+    monkeypatch.setenv("MLX_RUN_KERNELS", "mlx")
+    rows = {row[0]: " ".join(row[1:]) for row in report(capsys, 0) if row}
+    assert f"mlx {mx.__version__}" in rows["Versions"]
+    assert "GB" in rows["Memory"]
+    assert rows["Device"].startswith("GPU" if mx.metal.is_available() else "CPU")
+    assert rows["Kernels"] == "MLX's own only"
+
+
+def test_the_product_is_checked_on_this_machines_own_kernels(capsys):
+    assert ["4-bit", "product", "ok", "ok", "ok"] in report(capsys, 0)
+
+
+def test_a_wrong_product_is_named(monkeypatch, capsys):
+    monkeypatch.setenv("MLX_RUN_KERNELS", "mlx")
+    product = mx.quantized_matmul
+    monkeypatch.setattr(mx, "quantized_matmul", lambda *arguments: product(*arguments)[:, ::-1])
+    assert ["4-bit", "product", "FAILED", "FAILED", "FAILED"] in report(capsys, 1)
+
+
+def test_every_kernel_is_checked_in_every_dtype(gpu, monkeypatch, capsys):
+    tried = []
+    monkeypatch.setattr(survey, "MetalOps", lambda dtype: tried.append(MetalOps(dtype)) or tried[-1])
+    rows = report(capsys, 0)
+    assert len(tried) == 3
+    for name in tried[0].kernels:
+        assert [name, "ok", "ok", "ok"] in rows
+        assert all(ops.kernels[name].passed for ops in tried)
+
+
+def test_a_failed_check_is_named(gpu, plant, capsys):
+    with plant("+ NUMBER(partner)", "- NUMBER(partner)"):
+        rows = report(capsys, 1)
+    assert ["rotate", "FAILED", "FAILED", "FAILED"] in rows
+    assert ["softmax", "ok", "ok", "ok"] in rows
+    assert "differs" in rows[-1]
