@@ -48,7 +48,7 @@ def test_files_that_are_not_small_utf8_are_refused_by_name(page):
     refusals = {
         "is UTF-16": "café".encode("utf-16"),
         "is not UTF-8": "café".encode("latin-1"),
-        "holds NUL bytes": b"\x89PNG\0",
+        "is an image": b"\x89PNG\0",
         "is over the limit of 1 MiB": b"a" * (2**20 + 1),
     }
     for words, content in refusals.items():

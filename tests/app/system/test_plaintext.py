@@ -33,3 +33,19 @@ def test_reading_stops_at_the_limit():
     with pytest.raises(Error, match="limit of 16 MiB"):
         read_text(source, "It")
     assert source.tell() == MAX_TEXT_BYTES + 1
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is an image"),
+        (b"\xff\xd8\xff\xe0\0\x10JFIF", "is an image"),
+        (b"%PDF-1.7\n%\xe2\xe3\xcf\xd3\n1 0 obj", "is a PDF"),
+        (b"PK\3\4\x14\0", "is an archive or an office document"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0", "is not text"),
+    ],
+)
+def test_what_is_not_text_is_not_sent_to_iconv(data, expected):
+    with pytest.raises(Error, match=expected) as refusal:
+        read_text(io.BytesIO(data), "It")
+    assert "iconv" not in str(refusal.value)
