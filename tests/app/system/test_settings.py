@@ -1,11 +1,12 @@
+import errno
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from mlx_run import Error
-from mlx_run.app.library.catalog import first_run_advice, suggestion
-from mlx_run.app.system.settings import default_model, set_default_model
+from mlx_run.app.system.settings import Setting, default_model, set_default_model
 
 
 def test_the_default_is_kept_with_settings_that_we_do_not_know(home):
@@ -17,12 +18,12 @@ def test_the_default_is_kept_with_settings_that_we_do_not_know(home):
 
 def test_a_failed_write_keeps_the_old_settings(home, monkeypatch):
     def fail(_):
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     set_default_model("phi3")
     before = sorted(home.iterdir())
     monkeypatch.setattr(os, "fsync", fail)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(Error, match="No space"):
         set_default_model("qwen3")
     assert (default_model(), sorted(home.iterdir())) == ("phi3", before)
 
@@ -43,16 +44,14 @@ def test_settings_that_we_cannot_read_are_left_alone(home, content, expected):
     assert (home / "settings.json").read_text() == content
 
 
-@pytest.mark.parametrize(("gigabytes", "name"), [(1, None), (3, "qwen3-1.7b"), (11, "qwen3"), (50, "glm-4.7-flash")])
-def test_the_suggestion_fits(monkeypatch, gigabytes, name):
-    monkeypatch.setattr("mlx_run.app.system.memory.memory_limit", lambda: gigabytes * 10**9)
-    assert getattr(suggestion(), "name", None) == name
+def test_writers_at_once_lose_nothing():
+    shared = Setting("shared", [], lambda value: isinstance(value, list))
+    own = [Setting(f"own {number}", None, lambda value: True) for number in range(12)]
 
+    def write(number):
+        own[number].set(number)
+        shared.update(lambda numbers: [*numbers, number])
 
-def test_the_advice_is_given_once_and_only_to_the_starters_users(monkeypatch):
-    monkeypatch.setattr("mlx_run.app.system.memory.memory_limit", lambda: 11 * 10**9)
-    set_default_model("phi3")
-    assert first_run_advice() is None
-    set_default_model(None)
-    assert "mlx-run default qwen3" in first_run_advice()
-    assert first_run_advice() is None
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(write, range(12)))
+    assert sorted(shared.get()) == [setting.get() for setting in own] == list(range(12))
