@@ -9,12 +9,13 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass, is_dataclass, make_dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from mlx_run.app.console.output import notice, progress_bar
+from mlx_run.app.exchange.options import SETTINGS, read_options
 from mlx_run.errors import InputError
 
 if TYPE_CHECKING:
@@ -53,10 +54,6 @@ SystemOption = Annotated[str | None, Option("-s", "--system", metavar="TEXT", he
 NoThinkOption = Annotated[bool, Option("--no-think", help="Turn a reasoning model's reasoning off.")]
 StatsOption = Annotated[bool, Option("--stats", help="Report tokens, speed and memory on standard error.")]
 JsonOption = Annotated[bool, Option("--json", help="Print JSON.")]
-
-
-def _number(*names: str, help: str, metavar: str = "X") -> Any:
-    return Option(*names, metavar=metavar, help=help)
 
 
 @dataclass(frozen=True)
@@ -99,48 +96,35 @@ class Loading:
         return model
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """How to choose tokens, and when to stop. What is not given comes from the model's own settings."""
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
-    max_tokens: Annotated[
-        int | None, _number("-n", "--max-tokens", metavar="N", help="Stop after N tokens. Default, or -1: no limit.")
-    ] = None
-    temperature: Annotated[float | None, _number("--temp", "--temperature", help="0 or less is greedy.")] = None
-    top_k: Annotated[int | None, _number("--top-k", metavar="N", help="Keep the N likeliest tokens. 0: all.")] = None
-    top_p: Annotated[float | None, _number("--top-p", help="Keep the likeliest tokens that add up to X.")] = None
-    min_p: Annotated[float | None, _number("--min-p", help="Drop tokens under X times the likeliest.")] = None
-    repetition_penalty: Annotated[
-        float | None, _number("--repeat-penalty", "--repetition-penalty", help="Over 1 discourages repeats.")
-    ] = None
-    presence_penalty: Annotated[
-        float | None, _number("--presence-penalty", help="Lower a token's logit by X once it has appeared.")
-    ] = None
-    frequency_penalty: Annotated[
-        float | None, _number("--frequency-penalty", help="Lower a token's logit by X each time it appears.")
-    ] = None
-    seed: Annotated[int | None, _number("--seed", metavar="N", help="Repeat a reply. Default, or -1: random.")] = None
-    stop: Annotated[
-        list[str] | None, Option("--stop", metavar="TEXT", help="End the reply before TEXT. May be repeated.")
-    ] = None
-    no_draft: Annotated[bool, Option("--no-draft", help="Do not draft tokens from the text so far.")] = False
+
+def _flag_field(name: str) -> tuple[str, Any, None]:
+    """A setting as an option of the command line. A switch is on by default, so its flag turns it off."""
+    setting = SETTINGS[name]
+    if (kind := setting.values.kind) is bool:
+        option = Option(_flag(f"no_{name}"), help=f"Do not {setting.help[0].lower()}{setting.help[1:]}")
+    else:
+        flags = filter(None, (setting.short_flag, *map(_flag, (*setting.aliases, name))))
+        option = Option(*flags, metavar={int: "N", float: "X"}.get(kind, "TEXT"), help=setting.help)
+    return name, Annotated[kind | None, option], None
+
+
+_Flags: Any = make_dataclass("_Flags", map(_flag_field, SETTINGS), frozen=True)
+
+
+@dataclass(frozen=True)
+class Sampling(_Flags):  # type: ignore[misc]
+    """How to choose tokens, and when to stop. What is not given comes from the model's own settings."""
 
     def options(self) -> dict[str, Any]:
         """Those that were given, for `Model.stream` and its kin. Checked here, so a mistake costs no model load."""
-        from mlx_run.app.exchange.options import Options
-
-        given = {name: value for name, value in asdict(self).items() if value is not None}
-        if given.pop("no_draft"):
-            given["draft"] = False
-        for name in ("max_tokens", "seed"):
-            if given.get(name) == -1:
-                del given[name]
         try:
-            Options().merged(**given)
+            return read_options({name: False if value is True else value for name, value in asdict(self).items()})
         except InputError as error:
             name, _, rest = str(error).partition(" ")
-            raise InputError(f"--{name.replace('_', '-')} {rest}") from None
-        return given
+            raise InputError(f"{_flag(name)} {rest}") from None
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
