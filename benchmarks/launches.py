@@ -19,9 +19,9 @@ from mlx import nn
 
 from mlx_run.archs.load.blueprint import Blueprint, find_family
 from mlx_run.archs.network import Segment
-from mlx_run.archs.ops.metal.kernel import Kernel
 from mlx_run.archs.ops.metal.ops import MetalOps
 from mlx_run.quant.files.checkpoint import Checkpoint
+from mlx_run.quant.metal.kernel import Kernel
 
 PROMPT = 300
 VIEWS = {"Broadcast", "ExpandDims", "Flatten", "Reshape", "Slice", "Split", "Squeeze", "StopGradient", "Transpose"}

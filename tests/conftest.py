@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 import mlx_run
 
+pytest_plugins = ["support.metal"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -1,25 +1,20 @@
 """The operations on a Mac's GPU: MLX's own, but for those that one kernel of ours does in place of several."""
 
-import os
 from functools import partial
 
 import mlx.core as mx
 
 from mlx_run.archs.ops.metal import launches, samples
-from mlx_run.archs.ops.metal.kernel import Kernel
 from mlx_run.archs.ops.plain import Ops
 from mlx_run.archs.ops.specs import Activation, Branch, Norm, Rotation, Routing
+from mlx_run.quant.metal.kernel import Kernel
+from mlx_run.quant.metal.products import MetalProducts
 from mlx_run.quant.packed import Packed
 
-# With more tokens, MLX's tiled product is worth the launch that first widens them.
-FEW_TOKENS = 8
 
-
-class MetalOps(Ops):
+class MetalOps(MetalProducts, Ops):
     def __init__(self, dtype: mx.Dtype) -> None:
         super().__init__(dtype)
-        if dtype == mx.float32:
-            os.environ.setdefault("MLX_ENABLE_TF32", "0")  # from the M5 on, MLX would multiply in 19 bits
         twin = Ops(dtype)
         self._softmax = Kernel("softmax", launches.softmax, twin.softmax, samples.softmax)
         self._route = Kernel("route", partial(launches.route, dtype), twin.route, samples.route)
@@ -28,7 +23,6 @@ class MetalOps(Ops):
         self._activate = Kernel("activate", launches.activate, twin.activate, samples.activate)
         self._rotate = Kernel("rotate", launches.rotate, twin.rotate, samples.rotate)
         self._exact_linear = Kernel("exact_linear", launches.exact_linear, twin.exact_linear, samples.exact_linear)
-        self.kernels = {kernel.name: kernel for kernel in vars(self).values() if isinstance(kernel, Kernel)}
 
     def softmax(self, scores: mx.array, scale: float, mask: mx.array | None = None, causal: bool = False) -> mx.array:
         return self._softmax(scores, scale, mask, causal)
@@ -43,12 +37,10 @@ class MetalOps(Ops):
         return self._add_norm(stream, branch, norm)
 
     def activate(self, x: mx.array, activation: Activation, bias: mx.array | None = None) -> mx.array:
-        if activation.kind == "gelu":  # Metal has no erf
-            return super().activate(x, activation, bias)
         return self._activate(x, activation, bias)
 
     def rotate(self, x: mx.array, rotation: Rotation, heads: int, norm: Norm | None = None) -> mx.array:
         return self._rotate(x, rotation, heads, norm)
 
     def exact_linear(self, x: mx.array, weight: Packed) -> mx.array:
-        return self._exact_linear(x, weight) if x.shape[0] <= FEW_TOKENS else super().exact_linear(x, weight)
+        return self._exact_linear(x, weight)

@@ -9,8 +9,8 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
-from mlx_run.archs.ops.metal.kernel import CONSTANT_BELOW
 from mlx_run.archs.ops.specs import Activation, Branch, Norm, Rotation, Routing
+from mlx_run.quant.metal.kernel import CONSTANT_BELOW
 from mlx_run.quant.packed import Packed
 
 # Rows shorter than a SIMD group, and rows that take the largest threadgroup round its loop twice.

@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 from support.float64 import normal
 
 from mlx_run.archs.ops import devices
-from mlx_run.archs.ops.metal import kernel, launches, samples
+from mlx_run.archs.ops.metal import launches, samples
 from mlx_run.archs.ops.metal.ops import MetalOps
 from mlx_run.archs.ops.plain import Ops
 from mlx_run.archs.ops.specs import Activation, Branch, Norm, Rotation, Routing
 from mlx_run.quant.forms import DENSE
+from mlx_run.quant.metal import kernel
 from mlx_run.quant.packed import Packed
 
 TWIN = Ops(mx.float32)
@@ -92,7 +93,7 @@ def test_every_call_has_samples_of_its_own_variant(tokens, heads, width, optiona
         "activate": ((), (cube, Activation("gelu_tanh"), vector)),
         "rotate": ((), (cube, rotation, heads, head_norm)),
         "route": ((dtype,), (normal(tokens, width), Routing("sigmoid", 1, bias=vector))),
-        "exact_linear": ((), (rows, Packed(DENSE, normal(heads, width)))),
+        "exact_linear": ((), (rows[: launches.FEW_TOKENS], Packed(DENSE, normal(heads, width)))),
     }
     for name, (fixed, arguments) in calls.items():
         plan = getattr(launches, name)

@@ -1,5 +1,5 @@
-// Comes before every kernel. Each other file here is the body of one kernel, whose signature MLX writes from
-// `launches.py`. HAS_NAME is defined if the optional input `name` is given.
+// Comes before every kernel. A kernel's file is its body, whose signature MLX writes from a
+// `Launch`. HAS_NAME is defined if the optional input `name` is given.
 //
 // MLX puts an input of under 8 elements in the constant address space, so pointers into inputs are always `auto`.
 

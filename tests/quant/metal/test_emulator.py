@@ -6,8 +6,9 @@ from support.emulator import KernelFault
 from support.emulator.toolchain import CompileError
 from support.float64 import normal
 
-from mlx_run.archs.ops.metal import kernel, launches
+from mlx_run.archs.ops.metal import launches
 from mlx_run.archs.ops.specs import Norm, Routing
+from mlx_run.quant.metal import kernel
 
 SHORT_ROWS = launches.softmax(normal(48, 1, 5), 1.0, None, True)
 LONG_ROWS = launches.softmax(normal(2, 1, 600), 1.0, None, True)

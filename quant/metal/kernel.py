@@ -1,5 +1,6 @@
 """A Metal kernel that stands in for its twin only where it has been seen to agree with it."""
 
+import re
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from importlib.resources import files
@@ -7,7 +8,7 @@ from typing import Any, Generic, TypeVar, cast
 
 import mlx.core as mx
 
-from mlx_run.archs.ops.metal.launches import Launch
+from mlx_run.quant.metal.launch import Launch
 
 Result = TypeVar("Result")
 Compiled = Callable[..., list[mx.array]]
@@ -16,6 +17,8 @@ CONSTANT_BELOW = 8
 """MLX passes an input with fewer elements in another address space, which makes another program."""
 # As a share of a row's largest value: a few roundings of the type.
 TOLERANCE = {mx.float32: 1e-4, mx.float16: 4e-3, mx.bfloat16: 3e-2, mx.uint32: 0.0}
+# MLX's compiler sees no files, and a body cannot define functions, so what it includes is put before it.
+_INCLUDE = re.compile(r'^#include "(.+)\.metal"$', re.MULTILINE)
 
 
 class CheckError(Exception):
@@ -23,7 +26,7 @@ class CheckError(Exception):
 
 
 class Kernel(Generic[Result]):
-    """`plan`, `twin` and `samples` all take the operation's arguments.
+    """`plan`, `twin` and `samples` all take the operation's arguments. A case with no plan goes to the twin.
 
     MLX compiles a program for each variant of a launch, and reports a failure only when the result is evaluated. So
     before a variant first enters a model's graph, it is evaluated alone on `samples`, made-up arguments like the real.
@@ -32,7 +35,7 @@ class Kernel(Generic[Result]):
     def __init__(
         self,
         name: str,
-        plan: Callable[..., Launch],
+        plan: Callable[..., Launch | None],
         twin: Callable[..., Result],
         samples: Callable[..., Iterable[tuple[Any, ...]]],
     ) -> None:
@@ -42,13 +45,11 @@ class Kernel(Generic[Result]):
         """Why the twin runs instead, from then on for every variant."""
 
     def __call__(self, *arguments: Any) -> Result:
-        if self.problem is None:
-            launch = self._plan(*arguments)
-            if 0 not in launch.groups:
-                variant = variant_of(launch)
-                if compiled := self.passed.get(variant) or self._admit(launch, variant, arguments):
-                    outputs = run(compiled, launch)
-                    return cast(Result, outputs[0] if len(outputs) == 1 else tuple(outputs))
+        if self.problem is None and (launch := self._plan(*arguments)) and 0 not in launch.groups:
+            variant = variant_of(launch)
+            if compiled := self.passed.get(variant) or self._admit(launch, variant, arguments):
+                outputs = run(compiled, launch)
+                return outputs[0] if len(outputs) == 1 else tuple(outputs)  # type: ignore[return-value]
         return self._twin(*arguments)
 
     def _admit(self, launch: Launch, variant: Hashable, arguments: tuple[Any, ...]) -> Compiled | None:
@@ -65,7 +66,7 @@ class Kernel(Generic[Result]):
 
     def check(self, compiled: Compiled, variant: Hashable, sample: tuple[Any, ...]) -> None:
         launch, twins = self._plan(*sample), self._twin(*sample)
-        if variant_of(launch) != variant:
+        if launch is None or variant_of(launch) != variant:
             raise CheckError("it has no check for these arguments")
         wanted: tuple[Any, ...] = twins if isinstance(twins, tuple) else (twins,)
         mx.eval(wanted)  # first, so that an evaluation which fails holds nothing but the kernel
@@ -80,21 +81,24 @@ def variant_of(launch: Launch) -> Hashable:
     """All that MLX's generated source depends on."""
     inputs = launch.inputs.values()
     forms: list[object] = [(x.dtype, x.size < CONSTANT_BELOW) if type(x) is mx.array else type(x) for x in inputs]
-    return (launch.template, *forms)
+    return (launch.source, launch.header, launch.template, *forms)
 
 
 def read_source(name: str) -> str:
-    return (files(__package__) / f"{name}.metal").read_text("utf-8")
+    return (files("mlx_run") / f"{name}.metal").read_text("utf-8")
 
 
 def build(launch: Launch) -> Compiled:
     given = [name for name, value in launch.inputs.items() if value is not None]
+    body = read_source(launch.source)
+    header = [f"#define HAS_{name.upper()}\n" for name in given]
+    header += [*map(read_source, ["quant/metal/common", *_INCLUDE.findall(body)]), launch.header]
     kernel = mx.fast.metal_kernel(
-        name="_".join([launch.source, *given]),
+        name=launch.source.rpartition("/")[2],
         input_names=given,
         output_names=list(launch.outputs),
-        header="".join(f"#define HAS_{name.upper()}\n" for name in given) + read_source("common"),
-        source=read_source(launch.source),
+        header="".join(header),
+        source=_INCLUDE.sub("", body),
     )
     return cast(Compiled, kernel)
 

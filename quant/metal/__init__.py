@@ -1,0 +1,1 @@
+"""Metal kernels for products, and the check that every Metal kernel passes at first use."""
