@@ -7,7 +7,7 @@ from typer import Option
 
 from mlx_run.app.cli.options import Loading, with_groups
 from mlx_run.app.console.output import notice
-from mlx_run.app.server.settings import ServerSettings
+from mlx_run.app.server.work.settings import ServerSettings
 from mlx_run.errors import UnsupportedError
 
 PORT = 8642

@@ -8,7 +8,7 @@ from typer import Option
 
 from mlx_run.app.cli.options import Loading, with_groups
 from mlx_run.app.console.output import notice, printable, progress_bar
-from mlx_run.app.server.settings import ServerSettings
+from mlx_run.app.server.work.settings import ServerSettings
 
 if TYPE_CHECKING:
     from mlx_run.app.server.serving import RunningServer

@@ -14,7 +14,7 @@ from typing import IO, Literal
 from mlx_run.app.console.output import notice
 from mlx_run.app.menubar import hotkey
 from mlx_run.app.menubar.instance import only_instance
-from mlx_run.app.server.settings import ServerSettings
+from mlx_run.app.server.work.settings import ServerSettings
 from mlx_run.errors import Error
 
 Event = Literal["launched again", "panel ended", "server ended"]

@@ -14,7 +14,7 @@ import time
 from dataclasses import replace
 
 from mlx_run.app.console.output import progress_bar
-from mlx_run.app.server.settings import ServerSettings
+from mlx_run.app.server.work.settings import ServerSettings
 from mlx_run.errors import Error
 
 GRACE_SECONDS = 5

@@ -7,12 +7,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from mlx_run.app.server.apis.routes import api_routes
-from mlx_run.app.server.errors import error_response
-from mlx_run.app.server.guards import Guards
 from mlx_run.app.server.page.routes import page_routes
-from mlx_run.app.server.secret import page_secret
-from mlx_run.app.server.settings import ServerSettings
-from mlx_run.app.server.worker import Worker
+from mlx_run.app.server.web.errors import error_response
+from mlx_run.app.server.web.guards import Guards
+from mlx_run.app.server.web.secret import page_secret
+from mlx_run.app.server.work.settings import ServerSettings
+from mlx_run.app.server.work.worker import Worker
 from mlx_run.errors import Error
 
 NO_ENDPOINT = (

@@ -13,10 +13,10 @@ from starlette.types import ASGIApp
 
 from mlx_run.app.cluster import launched
 from mlx_run.app.server.application import create_app
-from mlx_run.app.server.guards import check_exposure
-from mlx_run.app.server.secret import page_address
-from mlx_run.app.server.settings import ServerSettings
-from mlx_run.app.server.worker import Worker
+from mlx_run.app.server.web.guards import check_exposure
+from mlx_run.app.server.web.secret import page_address
+from mlx_run.app.server.work.settings import ServerSettings
+from mlx_run.app.server.work.worker import Worker
 from mlx_run.errors import Error, InputError
 from mlx_run.progress import Progress, silent
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import httpx
 
 from mlx_run.app.server.serving import serve
-from mlx_run.app.server.settings import ServerSettings
+from mlx_run.app.server.work.settings import ServerSettings
 
 
 @contextmanager

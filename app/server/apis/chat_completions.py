@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from mlx_run.app.exchange.reply import Piece
-from mlx_run.app.server.answer import Answer, Json, new_id
+from mlx_run.app.server.apis.answer import Answer, Json, new_id
+from mlx_run.app.server.apis.generation import Chat, Generation
+from mlx_run.app.server.apis.logprobs import token_logprobs
 from mlx_run.app.server.apis.openai import Alternatives, OpenAIAnswer, OpenAIRequest
-from mlx_run.app.server.bodies import Body, Echoed, Text, text_of, to_json
-from mlx_run.app.server.errors import ParameterError
-from mlx_run.app.server.generation import Chat, Generation
-from mlx_run.app.server.logprobs import token_logprobs
-from mlx_run.app.server.tools import Tool, ToolUse
-from mlx_run.app.server.worker import Worker
+from mlx_run.app.server.apis.tools import Tool, ToolUse
+from mlx_run.app.server.web.bodies import Body, Echoed, Text, text_of, to_json
+from mlx_run.app.server.web.errors import ParameterError
+from mlx_run.app.server.work.worker import Worker
 
 
 class CalledFunction(Echoed):

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from mlx_run.app.exchange.reply import Piece
-from mlx_run.app.server.answer import Answer, Json
+from mlx_run.app.server.apis.answer import Answer, Json
+from mlx_run.app.server.apis.generation import Completion, Generation, Infill
+from mlx_run.app.server.apis.logprobs import token_logprobs
 from mlx_run.app.server.apis.openai import Alternatives, OpenAIAnswer, OpenAIRequest
-from mlx_run.app.server.errors import ParameterError
-from mlx_run.app.server.generation import Completion, Generation, Infill
-from mlx_run.app.server.logprobs import token_logprobs
-from mlx_run.app.server.worker import Worker
+from mlx_run.app.server.web.errors import ParameterError
+from mlx_run.app.server.work.worker import Worker
 
 
 def _one_prompt(prompt: Any) -> str | list[int]:

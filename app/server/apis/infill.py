@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from mlx_run.app.exchange.reply import Piece
-from mlx_run.app.server.answer import Answer, Json
+from mlx_run.app.server.apis.answer import Answer, Json
+from mlx_run.app.server.apis.generation import Generation, Infill
+from mlx_run.app.server.apis.logprobs import token_logprobs
 from mlx_run.app.server.apis.openai import Alternatives, OpenAISampling
-from mlx_run.app.server.bodies import Body
-from mlx_run.app.server.generation import Generation, Infill
-from mlx_run.app.server.logprobs import token_logprobs
-from mlx_run.app.server.worker import Worker
+from mlx_run.app.server.web.bodies import Body
+from mlx_run.app.server.work.worker import Worker
 
 
 class Snippet(Body):

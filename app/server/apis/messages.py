@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from mlx_run.app.exchange.reply import Piece
-from mlx_run.app.server.answer import Answer, Json, new_id
-from mlx_run.app.server.bodies import Body, Echoed, StringAsParts, Strings, Text, TextPart, text_of, to_json
-from mlx_run.app.server.errors import ParameterError
-from mlx_run.app.server.generation import Chat, Generation, Sampling
-from mlx_run.app.server.tools import Tool, ToolUse
-from mlx_run.app.server.worker import Worker
+from mlx_run.app.server.apis.answer import Answer, Json, new_id
+from mlx_run.app.server.apis.generation import Chat, Generation, Sampling
+from mlx_run.app.server.apis.tools import Tool, ToolUse
+from mlx_run.app.server.web.bodies import Body, Echoed, StringAsParts, Strings, Text, TextPart, text_of, to_json
+from mlx_run.app.server.web.errors import ParameterError
+from mlx_run.app.server.work.worker import Worker
 
 
 class ThinkingBlock(Echoed):

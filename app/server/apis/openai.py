@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from mlx_run.app.exchange.reply import Piece
-from mlx_run.app.server.answer import Answer, Json, new_id
-from mlx_run.app.server.bodies import Body, Strings
-from mlx_run.app.server.generation import Generation, Sampling
-from mlx_run.app.server.worker import Worker
+from mlx_run.app.server.apis.answer import Answer, Json, new_id
+from mlx_run.app.server.apis.generation import Generation, Sampling
+from mlx_run.app.server.web.bodies import Body, Strings
+from mlx_run.app.server.work.worker import Worker
 
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 TokenKey = Annotated[int, Field(strict=False)]

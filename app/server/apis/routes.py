@@ -6,13 +6,13 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from mlx_run.app.server.answer import Json
+from mlx_run.app.server.apis.answer import Json
 from mlx_run.app.server.apis.chat_completions import ChatRequest
 from mlx_run.app.server.apis.completions import CompletionRequest
 from mlx_run.app.server.apis.infill import InfillRequest
 from mlx_run.app.server.apis.messages import CountRequest, MessagesRequest
-from mlx_run.app.server.bodies import read_body
-from mlx_run.app.server.worker import Worker
+from mlx_run.app.server.web.bodies import read_body
+from mlx_run.app.server.work.worker import Worker
 
 
 def api_routes(worker: Worker) -> list[Route]:

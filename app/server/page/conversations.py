@@ -13,10 +13,10 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from mlx_run.app.chat.conversation import Attachment, Conversation, Message, title_for
 from mlx_run.app.chat.store import ConversationNotFoundError, History
-from mlx_run.app.server.bodies import Body, read_body
 from mlx_run.app.server.page.replies import LiveReply, Turn
 from mlx_run.app.server.page.views import conversation_view
-from mlx_run.app.server.worker import Worker
+from mlx_run.app.server.web.bodies import Body, read_body
+from mlx_run.app.server.work.worker import Worker
 from mlx_run.errors import InputError
 
 PAGE_SIZE = 60

@@ -14,9 +14,9 @@ from mlx_run.app.library.catalog import CATALOG, STARTER, CatalogModel, catalog_
 from mlx_run.app.library.installed import InstalledModel, installed
 from mlx_run.app.library.resolve import resolve
 from mlx_run.app.library.stores import find_stored
-from mlx_run.app.server.bodies import Body, read_body
-from mlx_run.app.server.errors import InternalError
-from mlx_run.app.server.pool import ModelPool
+from mlx_run.app.server.web.bodies import Body, read_body
+from mlx_run.app.server.work.errors import InternalError
+from mlx_run.app.server.work.pool import ModelPool
 from mlx_run.app.system.memory import format_bytes, memory_limit
 from mlx_run.errors import Error, InputError
 

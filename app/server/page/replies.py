@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from mlx_run.app.chat.conversation import Conversation, Message, chat_messages, retry_options
 from mlx_run.app.chat.store import History
 from mlx_run.app.exchange.reply import Stats
-from mlx_run.app.server.errors import InternalError
 from mlx_run.app.server.page.incremental import IncrementalMarkdown
-from mlx_run.app.server.ticket import Ticket
-from mlx_run.app.server.worker import Worker
+from mlx_run.app.server.work.errors import InternalError
+from mlx_run.app.server.work.ticket import Ticket
+from mlx_run.app.server.work.worker import Worker
 from mlx_run.errors import Error
 
 if TYPE_CHECKING:

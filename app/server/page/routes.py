@@ -9,7 +9,7 @@ from starlette.routing import BaseRoute, Route
 
 from mlx_run.app.server.page.conversations import Conversations
 from mlx_run.app.server.page.models import Models
-from mlx_run.app.server.worker import Worker
+from mlx_run.app.server.work.worker import Worker
 from mlx_run.app.system.plaintext import read_text
 
 STATIC = Path(__file__).parent / "static"

@@ -10,11 +10,11 @@ import pytest
 from support.server import client_for, running_server
 
 from mlx_run.app.server.application import create_app
-from mlx_run.app.server.guards import MAX_BODY_BYTES
-from mlx_run.app.server.secret import page_secret
 from mlx_run.app.server.serving import serve
-from mlx_run.app.server.settings import ServerSettings
-from mlx_run.app.server.worker import Worker
+from mlx_run.app.server.web.guards import MAX_BODY_BYTES
+from mlx_run.app.server.web.secret import page_secret
+from mlx_run.app.server.work.settings import ServerSettings
+from mlx_run.app.server.work.worker import Worker
 from mlx_run.errors import Error, InputError
 
 BODY = {"prompt": "a", "max_tokens": 1}

@@ -9,7 +9,7 @@ from support.tiny import write_tiny
 
 import mlx_run
 from mlx_run.app.library.summary import summarise
-from mlx_run.app.server import pool
+from mlx_run.app.server.work import pool
 from mlx_run.app.system import memory
 from mlx_run.app.system.settings import set_default_model
 
@@ -126,7 +126,7 @@ def test_a_model_that_cannot_fit_is_refused(shelf, monkeypatch):
 
 
 def test_under_a_launcher_there_is_one_model_for_good(shelf, tiny, monkeypatch):
-    monkeypatch.setattr("mlx_run.app.server.pool.launched", lambda: True)
+    monkeypatch.setattr("mlx_run.app.server.work.pool.launched", lambda: True)
     with running_server(tiny, idle_seconds=1e-6) as server, client_for(server) as http:
         assert ask(http, None).status_code == 200
         assert ask(http, ONE).status_code == 404

@@ -10,7 +10,7 @@ import pytest
 from support.server import client_for, running_server
 from support.tiny import write_tiny
 
-from mlx_run.app.server import pool
+from mlx_run.app.server.work import pool
 
 
 def serve_command(*arguments):

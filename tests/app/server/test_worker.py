@@ -17,7 +17,7 @@ from support.tiny import write_tiny
 import mlx_run
 from mlx_run.app.api.model import Model
 from mlx_run.app.engine.stream import Stream
-from mlx_run.app.server.ticket import Ticket
+from mlx_run.app.server.work.ticket import Ticket
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"prompt": "a", "ignore_eos": True}

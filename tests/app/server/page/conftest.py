@@ -8,7 +8,7 @@ from support.puppet import Puppet
 from support.server import client_for, running_server
 from support.tiny import write_tiny
 
-from mlx_run.app.server.secret import page_secret
+from mlx_run.app.server.web.secret import page_secret
 
 expect.set_options(timeout=30_000)
 
@@ -52,7 +52,7 @@ def puppet(monkeypatch, machine):
     """It stands in for the one installed model."""
     write_tiny(machine / ".lmstudio/models/tests/puppet")
     puppet = Puppet()
-    monkeypatch.setattr("mlx_run.app.server.pool.load", lambda *_, **__: puppet)
+    monkeypatch.setattr("mlx_run.app.server.work.pool.load", lambda *_, **__: puppet)
     return puppet
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
+from mlx_run.app.server.work.errors import BusyError, InternalError, UnavailableError
 from mlx_run.errors import (
     ContextOverflowError,
     Error,
@@ -21,21 +22,6 @@ class ParameterError(InputError):
     def __init__(self, parameter: str, problem: str) -> None:
         super().__init__(f"`{parameter}`: {problem}")
         self.parameter = parameter
-
-
-class BusyError(Error):
-    """The queue is full."""
-
-
-class UnavailableError(Error):
-    """The server is starting or stopping."""
-
-
-class InternalError(Error):
-    """Stands for a fault whose own message is not for clients: it may hold paths, or another client's text."""
-
-    def __init__(self) -> None:
-        super().__init__("The server failed on this request. Its standard error has the details.")
 
 
 STATUSES = {

@@ -9,8 +9,8 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mlx_run.app.server.errors import error_response
-from mlx_run.app.server.settings import ServerSettings
+from mlx_run.app.server.web.errors import error_response
+from mlx_run.app.server.work.settings import ServerSettings
 from mlx_run.errors import InputError
 
 MAX_BODY_BYTES = 4 * 2**20

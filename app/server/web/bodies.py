@@ -9,7 +9,7 @@ import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from starlette.requests import Request
 
-from mlx_run.app.server.errors import ParameterError
+from mlx_run.app.server.web.errors import ParameterError
 from mlx_run.errors import InputError
 
 UNSUPPORTED = "this server cannot honour it. Leave it out."

@@ -8,7 +8,7 @@ from contextlib import suppress
 from mlx_run.app.api.model import Model
 from mlx_run.app.engine.stream import Stream
 from mlx_run.app.exchange.reply import Piece, Reply
-from mlx_run.app.server.pool import Target
+from mlx_run.app.server.work.pool import Target
 from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.progress import Progress
 

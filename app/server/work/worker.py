@@ -9,10 +9,10 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TypeVar
 
 from mlx_run.app.api.model import Model
-from mlx_run.app.server.errors import BusyError, InternalError, UnavailableError
-from mlx_run.app.server.pool import ModelPool, Target
-from mlx_run.app.server.settings import ServerSettings
-from mlx_run.app.server.ticket import Ticket, Work
+from mlx_run.app.server.work.errors import BusyError, InternalError, UnavailableError
+from mlx_run.app.server.work.pool import ModelPool, Target
+from mlx_run.app.server.work.settings import ServerSettings
+from mlx_run.app.server.work.ticket import Ticket, Work
 from mlx_run.errors import Error, MemoryLimitError
 from mlx_run.progress import Progress, silent
 
@@ -42,7 +42,7 @@ class Worker:
 
     @asynccontextmanager
     async def generate(
-        self, name: str | None, work: Work, *, live: bool = True, progress: Progress = silent
+        self, name: str | Target | None, work: Work, *, live: bool = True, progress: Progress = silent
     ) -> AsyncIterator[Ticket]:
         """Waits for a turn, loads the model (which `progress` follows) and opens the stream. Leaving cancels it.
 
@@ -74,8 +74,10 @@ class Worker:
         if not self._ready:
             raise UnavailableError("The server is still loading its model. Try again in a moment.")
 
-    async def find(self, name: str | None) -> Target:
+    async def find(self, name: str | Target | None) -> Target:
         self.check_ready()
+        if isinstance(name, Target):
+            return name
         return self.pool.known(name) or await asyncio.to_thread(self.pool.find, name)
 
     def stop(self) -> None:

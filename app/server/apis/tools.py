@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlx_run.app.exchange.reply import Piece, Reply, ToolCall
-from mlx_run.app.server.bodies import parse_json
-from mlx_run.app.server.errors import ParameterError
+from mlx_run.app.server.web.bodies import parse_json
+from mlx_run.app.server.web.errors import ParameterError
 
 Schema = dict[str, Any]
 

@@ -14,10 +14,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from mlx_run.app.exchange.reply import Piece
-from mlx_run.app.server.errors import error_body
-from mlx_run.app.server.generation import Generation
-from mlx_run.app.server.ticket import Ticket, joined
-from mlx_run.app.server.worker import Worker
+from mlx_run.app.server.apis.generation import Generation
+from mlx_run.app.server.web.errors import error_body
+from mlx_run.app.server.work.ticket import Ticket, joined
+from mlx_run.app.server.work.worker import Worker
 from mlx_run.errors import Error
 
 Json = dict[str, Any]

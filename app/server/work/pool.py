@@ -10,7 +10,7 @@ from mlx_run.app.api.model import Model
 from mlx_run.app.cluster import launched
 from mlx_run.app.library.installed import InstalledModel, find_installed, installed
 from mlx_run.app.library.resolve import resolve
-from mlx_run.app.server.settings import ServerSettings
+from mlx_run.app.server.work.settings import ServerSettings
 from mlx_run.errors import Error, MemoryLimitError, ModelNotFoundError
 from mlx_run.progress import Progress
 

@@ -8,9 +8,9 @@ from mlx_run.app.api.model import Model
 from mlx_run.app.engine.stream import Stream
 from mlx_run.app.exchange.options import Options
 from mlx_run.app.exchange.reply import Piece
-from mlx_run.app.server.bodies import Body
-from mlx_run.app.server.ticket import Ticket
-from mlx_run.app.server.tools import ToolUse
+from mlx_run.app.server.apis.tools import ToolUse
+from mlx_run.app.server.web.bodies import Body
+from mlx_run.app.server.work.ticket import Ticket
 
 
 @dataclass(frozen=True)
