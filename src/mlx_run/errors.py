@@ -22,7 +22,11 @@ class UnsupportedError(Error):
 
 
 class ContextOverflowError(InputError):
-    """The tokens do not fit the context."""
+    """The tokens do not fit the context. `tokens` is their count or, of a prompt refused unread, a lower bound."""
+
+    def __init__(self, message: str, tokens: int | None = None, context: int | None = None) -> None:
+        super().__init__(message)
+        self.tokens, self.context = tokens, context
 
 
 class MemoryLimitError(Error):
