@@ -6,7 +6,7 @@ from functools import wraps
 
 import mlx.core as mx
 
-from mlx_run.archs.ops.specs import Activation
+from mlx_run.archs.ops.specs import Activation, Function
 
 Chain = Callable[..., mx.array]
 
@@ -25,10 +25,28 @@ def _wide(x: mx.array, bias: mx.array | None) -> mx.array:
     return x.astype(mx.float32) if bias is None else x.astype(mx.float32) + bias
 
 
+FUNCTIONS: dict[str, Chain] = {
+    "identity": lambda x: x,
+    "sigmoid": mx.sigmoid,
+    "silu": lambda x: x * mx.sigmoid(x),
+    "gelu": lambda x: x * (1 + mx.erf(x / math.sqrt(2))) / 2,
+    # (1 + tanh(z)) / 2 is sigmoid(2z), which cannot give NaN for a large z.
+    "gelu_tanh": lambda x: x * mx.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
+    "squared_relu": lambda x: mx.square(mx.maximum(x, 0)),
+}
+GATE_FUNCTIONS: dict[str, Function] = {"swiglu": "silu", "geglu": "gelu_tanh"}
+
+
 @fused
-def _swiglu(gate: mx.array, up: mx.array, gate_bias: mx.array | None, up_bias: mx.array | None) -> mx.array:
-    wide = _wide(gate, gate_bias)
-    return (wide * mx.sigmoid(wide) * _wide(up, up_bias)).astype(gate.dtype)
+def _apply(x: mx.array, bias: mx.array | None, function: Function) -> mx.array:
+    return FUNCTIONS[function](_wide(x, bias)).astype(x.dtype)
+
+
+@fused
+def gated(
+    gate: mx.array, up: mx.array, gate_bias: mx.array | None, up_bias: mx.array | None, function: Function
+) -> mx.array:
+    return (FUNCTIONS[function](_wide(gate, gate_bias)) * _wide(up, up_bias)).astype(up.dtype)
 
 
 @fused
@@ -39,36 +57,31 @@ def _gegelu(
     return (wide * mx.sigmoid(1.702 * wide) * (mx.clip(_wide(up, up_bias), -limit, limit) + 1)).astype(gate.dtype)
 
 
-@fused
-def _gelu(x: mx.array, bias: mx.array | None) -> mx.array:
-    wide = _wide(x, bias)
-    return (wide * (1 + mx.erf(wide / math.sqrt(2))) / 2).astype(x.dtype)
-
-
-@fused
-def _gelu_tanh(x: mx.array, bias: mx.array | None) -> mx.array:
-    wide = _wide(x, bias)
-    # (1 + tanh(z)) / 2 is sigmoid(2z), which cannot give NaN for a large z.
-    return (wide * mx.sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide * wide * wide))).astype(x.dtype)
-
-
 def activate(x: mx.array, activation: Activation, bias: mx.array | None) -> mx.array:
-    if activation.kind == "gelu":
-        return _gelu(x, bias)
-    if activation.kind == "gelu_tanh":
-        return _gelu_tanh(x, bias)
-    half = x.shape[-1] // 2
-    is_swiglu = activation.kind == "swiglu"
-    gate, up = (slice(half), slice(half, None)) if is_swiglu else (slice(0, None, 2), slice(1, None, 2))
-    operands = (x[..., gate], x[..., up], *((None, None) if bias is None else (bias[gate], bias[up])))
-    return _swiglu(*operands) if is_swiglu else _gegelu(*operands, activation.limit)
+    kind, half = activation.kind, x.shape[-1] // 2
+    if kind in FUNCTIONS:
+        return _apply(x, bias, kind)
+    gate, up = (slice(0, None, 2), slice(1, None, 2)) if kind == "gegelu" else (slice(half), slice(half, None))
+    operands = (x[..., gate], x[..., up], *((None, None) if bias is None else (bias[..., gate], bias[..., up])))
+    if kind in ("gegelu", "gegelu_halves"):
+        return _gegelu(*operands, activation.limit)
+    return gated(*operands, GATE_FUNCTIONS[kind])
 
 
 @fused
-def add_branch(stream: mx.array, values: mx.array, bias: mx.array | None, scale: float) -> mx.array:
-    return stream + _wide(values, bias) * scale
+def add_branch(
+    stream: mx.array, values: mx.array, bias: mx.array | None, scale: float, gain: mx.array | None
+) -> mx.array:
+    summed = stream + _wide(values, bias) * scale
+    return summed if gain is None else summed * gain
 
 
 @fused
-def turn(x: mx.array, partners: mx.array, cos: mx.array, sin: mx.array) -> mx.array:
-    return (x * cos + partners * sin).astype(x.dtype)
+def turn(x: mx.array, partners: mx.array, cos: mx.array, sin: mx.array, gains: mx.array | None) -> mx.array:
+    turned = x * cos + partners * sin
+    return (turned if gains is None else turned * gains).astype(x.dtype)
+
+
+@fused
+def soft_cap(x: mx.array, cap: float) -> mx.array:
+    return mx.tanh(x.astype(mx.float32) / cap) * cap

@@ -1,18 +1,31 @@
-"""The seam between blocks and devices, in plain MLX. `archs.metal` and `archs.cpu` override what they do faster.
+"""The seam between blocks and devices, in plain MLX. `metal` and `cpu` override the cases that they name.
 
 Tokens of all the sequences in a pass lie along the first axis. The residual stream is float32; other activations
 have `activation_dtype`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from itertools import accumulate, pairwise
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_run.archs.ops import elementwise, masks
+from mlx_run.archs.ops import elementwise, masks, recurrent
+from mlx_run.archs.ops.replay import Piece, replayed
 from mlx_run.archs.ops.routing import route
-from mlx_run.archs.ops.specs import Activation, AttentionSpec, Branch, Norm, Rotation, Routing, Span
+from mlx_run.archs.ops.specs import (
+    Activation,
+    AttentionSpec,
+    Branch,
+    Convolution,
+    DeltaRule,
+    Function,
+    Norm,
+    Rotation,
+    Routing,
+    Span,
+)
 from mlx_run.quant.packed import Fused
 from mlx_run.quant.products import Products, as_row_matrices
 
@@ -28,18 +41,38 @@ FLOAT16_HEADROOM = 1024
 class Ops(Products):
     expands_latent_from: int | None = 512
     """From this many tokens in a span, expanding a latent cache to keys and values costs less than it saves."""
+    groups_exactly = False
+    """Whether a token's results are the same, bit for bit, however tokens are grouped into passes."""
+
+    def replayed(self, piece: Piece) -> Piece:
+        """`piece`, made cheaper to call where graphs are built. It must be a pure function of arrays: see `replay`."""
+        return replayed(piece) if elementwise.compiles() else piece
 
     def norm(self, x: mx.array, norm: Norm) -> mx.array:
         """Over the last axis, in float32."""
-        wide = x.astype(mx.float32)
-        if norm.bias is None:
-            return mx.fast.rms_norm(wide, norm.weight, norm.eps).astype(self.activation_dtype)
-        return mx.fast.layer_norm(wide, norm.weight, norm.bias, norm.eps).astype(self.activation_dtype)
+        return _wide_norm(x, norm).astype(self.activation_dtype)
+
+    def add(self, stream: mx.array, branch: Branch) -> mx.array:
+        """The stream [tokens, hidden] with the branch added."""
+        values, bias, scale, norm, gain = branch
+        if norm is not None:
+            values, bias = _wide_norm(values if bias is None else values.astype(mx.float32) + bias, norm), None
+        return elementwise.add_branch(stream, values, bias, scale, gain)
 
     def add_norm(self, stream: mx.array, branch: Branch, norm: Norm) -> tuple[mx.array, mx.array]:
-        """The stream [tokens, hidden] with the branch added, and its norm."""
-        stream = elementwise.add_branch(stream, *branch)
+        """The stream with the branch added, and its norm."""
+        stream = self.add(stream, branch)
         return stream, self.norm(stream, norm)
+
+    def gate(self, x: mx.array, source: mx.array, kind: Function = "sigmoid", start: int | None = None) -> mx.array:
+        """x [tokens, n] times a function of n numbers of each token in `source`: from `start`, or else the last."""
+        tokens, width = x.shape
+        start = source.size // tokens - width if start is None else start
+        return elementwise.gated(source.reshape(tokens, -1)[:, start : start + width], x, None, None, kind)
+
+    def soft_cap(self, logits: mx.array, cap: float) -> mx.array:
+        """`cap * tanh(logits / cap)`, in float32."""
+        return elementwise.soft_cap(logits, cap)
 
     def activate(self, x: mx.array, activation: Activation, bias: mx.array | None = None) -> mx.array:
         return elementwise.activate(x, activation, bias)
@@ -50,54 +83,118 @@ class Ops(Products):
     def rotate(self, x: mx.array, rotation: Rotation, heads: int, norm: Norm | None = None) -> mx.array:
         """Rotate the first `heads` heads of x [tokens, any heads, size]; the others pass through.
 
-        `norm` is an RMSNorm with a weight [heads, n], applied first to the leading n numbers of each such head.
+        `norm` is an RMSNorm with a weight [h, n], applied first to the leading n numbers of the first h heads, which
+        may be more than those that turn.
         """
-        turning, passing = x[:, :heads], x[:, heads:]
+        wide = x
         if norm is not None:
-            width = norm.weight.shape[-1]
-            normed = mx.fast.rms_norm(turning[..., :width].astype(mx.float32), None, norm.eps) * norm.weight
-            turning = mx.concatenate([normed, turning[..., width:]], axis=-1) if width < x.shape[-1] else normed
-        partners = mx.take(turning, rotation.partners, axis=-1)
-        turned = elementwise.turn(turning, partners, rotation.cos[:, None], rotation.sin[:, None]).astype(x.dtype)
-        return mx.concatenate([turned, passing], axis=1) if passing.size else turned
+            normed, width = norm.weight.shape
+            wide = mx.array(x, mx.float32)
+            wide[:, :normed, :width] = mx.fast.rms_norm(wide[:, :normed, :width], None, norm.eps) * norm.weight
+        (cos, sin, partners, gains), turning, passing = rotation, wide[:, :heads], wide[:, heads:]
+        waves = (cos[:, None], sin[:, None], None if gains is None else gains[..., None])
+        turned = elementwise.turn(turning, mx.take(turning, partners, axis=-1), *waves)
+        return (mx.concatenate([turned, passing], axis=1) if passing.size else turned).astype(x.dtype)
 
     def route(self, logits: mx.array, routing: Routing) -> tuple[mx.array, mx.array]:
         """From float32 logits [tokens, experts]: the chosen experts (uint32, best first) and their weights."""
         chosen, weights = route(logits, routing)
         return chosen, weights.astype(self.activation_dtype)
 
-    def experts(self, x: mx.array, gate_up: Fused, down: Fused, chosen: mx.array, weights: mx.array) -> mx.array:
-        """The weighted sum of each token's chosen SwiGLU experts."""
-        tokens, count = chosen.shape
+    def experts(
+        self,
+        x: mx.array,
+        gate_up: Fused,
+        down: Fused,
+        chosen: mx.array,
+        weights: mx.array,
+        activation: Activation = SWIGLU,
+        biases: tuple[mx.array, mx.array] | None = None,
+        apart: mx.array | None = None,
+    ) -> mx.array:
+        """The weighted sum of each token's chosen experts. `biases` has a row for each expert, for both products.
+
+        `apart` is the result of a shared expert outside the stack. It takes the weight that is left over, or else 1.
+        """
+        (tokens, count), (up_bias, down_bias) = chosen.shape, biases or (None, None)
         x, experts = as_row_matrices(x), chosen.flatten()
         if experts.size < SORT_FROM:
-            hidden = self.activate(self.gather(x, gate_up, _repeated_range(tokens, count), experts), SWIGLU)
+            hidden = self.gather(x, gate_up, _repeated_range(tokens, count), experts)
+            hidden = self.activate_experts(hidden, activation, up_bias, experts)
             outputs = self.gather(hidden, down, _repeated_range(experts.size, 1), experts)
         else:
             order = mx.argsort(experts)
             experts = experts[order]
-            hidden = self.activate(self.gather(x[order // count], gate_up, None, experts), SWIGLU)
+            hidden = self.gather(x[order // count], gate_up, None, experts)
+            hidden = self.activate_experts(hidden, activation, up_bias, experts)
             outputs = self.gather(hidden, down, None, experts)[mx.argsort(order)]
-        return (weights[:, None] @ outputs.reshape(tokens, count, -1)).squeeze(1)
+        return self.mix(outputs, chosen, weights, down_bias, apart)
+
+    def activate_experts(
+        self, x: mx.array, activation: Activation, biases: mx.array | None, experts: mx.array
+    ) -> mx.array:
+        """`activate` on x [rows, 1, width], each row with the bias of its expert."""
+        return self.activate(x, activation, None if biases is None else biases[experts][:, None])
+
+    def mix(
+        self, outputs: mx.array, chosen: mx.array, weights: mx.array, biases: mx.array | None, apart: mx.array | None
+    ) -> mx.array:
+        """The last step of `experts`, on a row of `outputs` for each of `chosen`."""
+        tokens, count = chosen.shape
+        outputs, has_gate = outputs.reshape(tokens, count, -1), weights.shape[1] > count
+        if biases is not None:
+            outputs = outputs + biases[chosen]
+        mixed = (weights[:, None, :count] @ outputs).squeeze(1)
+        return mixed if apart is None else mixed + (apart * weights[:, count:] if has_gate else apart)
+
+    def convolve(
+        self, x: mx.array, histories: Sequence[mx.array], counts: Sequence[int], convolution: Convolution
+    ) -> tuple[mx.array, list[mx.array]]:
+        """[tokens, channels], and new histories. Each sequence has a count of tokens and its last inputs as history."""
+        return _by_sequence(self.convolve_run, (x,), histories, counts, convolution)
+
+    def convolve_run(self, x: mx.array, history: mx.array, convolution: Convolution) -> tuple[mx.array, mx.array]:
+        """`convolve` for one sequence. The history [reach - 1, channels] has the activations' type."""
+        return recurrent.convolve(x, history, convolution)
+
+    def delta(
+        self, u: mx.array, x: mx.array, states: Sequence[mx.array], counts: Sequence[int], rule: DeltaRule
+    ) -> tuple[mx.array, list[mx.array]]:
+        """[tokens, value heads * size], and new states. Rows of x are [q, k, v, z, b, a], and of u [q, k, v] convolved.
+
+        No state or history is ever changed in place, so keeping one is a snapshot.
+        """
+        return _by_sequence(self.delta_run, (u, x), states, counts, rule)
+
+    def delta_run(self, u: mx.array, x: mx.array, state: mx.array, rule: DeltaRule) -> tuple[mx.array, mx.array]:
+        """`delta` for one sequence."""
+        return recurrent.delta(u, x, state, rule)
 
     def copy_entries(self, entries: mx.array, begin: int, end: int, capacity: int) -> mx.array:
         """A new cache array of the given capacity that starts with columns [begin, end) of the old one."""
         return mx.pad(entries[:, begin:end], [(0, 0), (0, capacity - (end - begin)), (0, 0)])
 
     def attend(
-        self, x: mx.array, spans: Sequence[Span], spec: AttentionSpec, entries: mx.array | None = None
+        self,
+        x: mx.array,
+        spans: Sequence[Span],
+        spec: AttentionSpec,
+        entries: mx.array | None = None,
+        sinks: mx.array | None = None,
     ) -> mx.array:
         """Cache each token's entries and attend, giving [tokens, heads * value size].
 
-        x [tokens, heads + slots, head size] holds queries and then entries, unless those come apart.
+        x [tokens, any heads, head size] holds queries and then entries, unless those come apart; the rest is ignored.
+        `sinks` [heads], of the activations' type, are logits that join each softmax and have no value.
         """
         if entries is None:
-            x, entries = x[:, : spec.heads], x[:, spec.heads :]
+            entries = x[:, spec.heads : spec.heads + spec.slots]
         outputs = []
         for span, rows in _with_rows(spans):
-            held = self.store(entries[rows], span)
+            end = span.start + span.count - span.cache.first
+            held = self.store(entries[rows], span) if spec.stores else span.cache.entries[:, :end]
             keys, values = (held, held[..., : spec.latent]) if spec.latent else mx.split(held, 2)
-            outputs.append(self.attention(x[rows], keys, values, span, spec))
+            outputs.append(self.attention(x[rows, : spec.heads], keys, values, span, spec, sinks))
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
     def store(self, entries: mx.array, span: Span) -> mx.array:
@@ -107,7 +204,13 @@ class Ops(Products):
         return span.cache.entries[:, : column + span.count]
 
     def attention(
-        self, queries: mx.array, keys: mx.array, values: mx.array, span: Span, spec: AttentionSpec
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        span: Span,
+        spec: AttentionSpec,
+        sinks: mx.array | None = None,
     ) -> mx.array:
         """A span's queries [tokens, heads, size] on keys and values [kv heads, positions held, size]."""
         first, last = span.cache.first, span.start + span.count
@@ -122,7 +225,7 @@ class Ops(Products):
             mask = None if masks.is_plain_causal(spec, first_key, end) else masks.visible(spec, first_key, start, end)
             kernel = self._fused_attention if _metal_fuses(spec, end - start, values) else self._unfused_attention
             part = queries[start - span.start : end - span.start].swapaxes(0, 1)
-            output = kernel(part, keys[:, seen], values[:, seen], spec.scale, mask)
+            output = kernel(part, keys[:, seen], values[:, seen], spec.scale, mask, sinks)
             outputs.append(output.swapaxes(0, 1).reshape(end - start, -1))
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
@@ -143,15 +246,32 @@ class Ops(Products):
         return (powers / mx.maximum(powers.sum(axis=-1, keepdims=True), 1)).astype(scores.dtype)
 
     def _fused_attention(
-        self, queries: mx.array, keys: mx.array, values: mx.array, scale: float, mask: mx.array | None
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        scale: float,
+        mask: mx.array | None,
+        sinks: mx.array | None,
     ) -> mx.array:
         batch = (queries[None], keys[None], values[None])
-        output = mx.fast.scaled_dot_product_attention(*batch, scale=scale, mask="causal" if mask is None else mask)
+        sinks = None if sinks is None else sinks.astype(queries.dtype)
+        output = mx.fast.scaled_dot_product_attention(
+            *batch, scale=scale, mask="causal" if mask is None else mask, sinks=sinks
+        )
         return output.squeeze(0)  # an integer index would launch a gather
 
     def _unfused_attention(
-        self, queries: mx.array, keys: mx.array, values: mx.array, scale: float, mask: mx.array | None
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        scale: float,
+        mask: mx.array | None,
+        sinks: mx.array | None,
     ) -> mx.array:
+        if sinks is not None:  # MLX's own steps
+            return self._fused_attention(queries, keys, values, scale, mask, sinks)
         heads, count, size = queries.shape
         kv_heads, length, _ = keys.shape
         if queries.dtype == mx.float16:
@@ -165,6 +285,27 @@ class Ops(Products):
         """The `count` largest of each float32 row, best first, and their indices (uint32)."""
         indices = mx.argsort(-x, axis=-1)[:, :count]  # Metal's partition is a sort too
         return mx.take_along_axis(x, indices, axis=-1), indices
+
+
+def _wide_norm(x: mx.array, norm: Norm) -> mx.array:
+    if norm.bias is None:
+        return mx.fast.rms_norm(x.astype(mx.float32), norm.weight, norm.eps)
+    return mx.fast.layer_norm(x.astype(mx.float32), norm.weight, norm.bias, norm.eps)
+
+
+def _by_sequence(
+    run: Callable[..., tuple[mx.array, mx.array]],
+    inputs: tuple[mx.array, ...],
+    states: Sequence[mx.array],
+    counts: Sequence[int],
+    settings: object,
+) -> tuple[mx.array, list[mx.array]]:
+    if len(states) == 1:
+        y, state = run(*inputs, states[0], settings)
+        return y, [state]
+    bounds = zip(pairwise(accumulate(counts, initial=0)), states, strict=True)
+    results = [run(*(x[start:end] for x in inputs), state, settings) for (start, end), state in bounds]
+    return mx.concatenate([y for y, _ in results]), [state for _, state in results]
 
 
 def _metal_fuses(spec: AttentionSpec, queries: int, values: mx.array) -> bool:

@@ -1,9 +1,25 @@
 """What blocks tell the operations in `ops`: plain data, the same on every device."""
 
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import mlx.core as mx
+
+Function = Literal["identity", "sigmoid", "silu", "gelu", "gelu_tanh", "squared_relu"]
+
+
+@dataclass(frozen=True, eq=False)
+class _WithOptions:
+    @cached_property
+    def options(self) -> frozenset[str]:
+        """The optional fields that are in use. A kernel takes the case only if it knows them all."""
+        given = ((field.name, getattr(self, field.name), field.default) for field in fields(self))
+        return frozenset(
+            name
+            for name, value, default in given
+            if default is not MISSING and (isinstance(value, mx.array) or value != default)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,17 +32,23 @@ class Norm:
 
 
 class Branch(NamedTuple):
-    """`(values + bias) * scale`, left unsummed so that adding it to the residual stream is one launch."""
+    """The stream becomes `(stream + norm(values + bias) * scale) * gain`, in the launch that norms it next."""
 
     values: mx.array
     bias: mx.array | None = None
     scale: float = 1.0
+    norm: Norm | None = None
+    gain: mx.array | None = None
+    """float32 [1]"""
 
 
 class Activation(NamedTuple):
-    """ "swiglu" takes [gate, up] halves, "gegelu" takes interleaved pairs clipped to `limit`."""
+    """A function of each number, or a gate: on [gate, up] halves, but for "gegelu", which takes interleaved pairs.
 
-    kind: Literal["swiglu", "gegelu", "gelu", "gelu_tanh"]
+    "swiglu" gates by SiLU and "geglu" by the tanh form of GELU. The two forms of gegelu clip to `limit`.
+    """
+
+    kind: Function | Literal["swiglu", "geglu", "gegelu", "gegelu_halves"]
     limit: float = float("inf")
 
 
@@ -40,16 +62,21 @@ class Rotation(NamedTuple):
     cos: mx.array
     sin: mx.array
     partners: mx.array
+    gains: mx.array | None = None
+    """float32 [tokens, turning heads], by which the results are multiplied."""
 
 
 @dataclass(frozen=True, eq=False)
-class Routing:
-    """How router logits choose `count` experts. Ties go to the lower index.
+class Routing(_WithOptions):
+    """How router logits, plus `logit_bias`, choose `count` experts. Ties go to the lower index.
 
     softmax: the best logits; their softmax over all experts, or over the chosen if `normalise`.
     sigmoid: the best of sigmoid + `bias`; the unbiased sigmoids, which sum to 1 if `normalise`.
     sparsemixer: the best logits in turn; each one's softmax share among the unchosen within `2 * jitter` of it.
-    The weights are then multiplied by `scale`. With `shared`, that expert follows the chosen ones, with weight 1.
+    The weights are then multiplied by `scale` and their experts' `expert_scales`. The arrays are float32 [experts].
+
+    With `shared`, that expert follows the chosen ones, with weight 1. If `gates_shared`, one more logit follows the
+    experts', and its sigmoid is that last weight, whether or not the shared expert is in the stack.
     """
 
     rule: Literal["softmax", "sigmoid", "sparsemixer"]
@@ -59,6 +86,45 @@ class Routing:
     bias: mx.array | None = None
     jitter: float = 0.0
     shared: int | None = None
+    logit_bias: mx.array | None = None
+    expert_scales: mx.array | None = None
+    gates_shared: bool = False
+
+    @cached_property
+    def columns(self) -> tuple[int, int]:
+        """How many experts a token gets, and how many weights."""
+        stacked = self.shared is not None
+        return self.count + stacked, self.count + (stacked or self.gates_shared)
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """Causal and depthwise, with float32 `taps` [channels, reach], of which the last meets the current token.
+
+    "silu" gives silu(conv(u)) of the first numbers u of each row. "gated" gives c * conv(b * u) of its thirds b, c, u.
+    """
+
+    taps: mx.array
+    kind: Literal["silu", "gated"]
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """A gated delta net. Each value head has a float32 state S [value, key], both of `size`.
+
+    With q and k of unit length, and q divided by sqrt(size), a token does:
+    S *= exp(rates * softplus(a + step_bias)); S += sigmoid(b) * (v - S k) k'; and gives norm(S q) * silu(z).
+    """
+
+    key_heads: int
+    value_heads: int
+    size: int
+    rates: mx.array
+    """float32 [value heads], negative."""
+    step_bias: mx.array
+    norm: Norm
+    tiled: bool = False
+    """Whether value head j reads key head j % key_heads. Otherwise neighbours share one."""
 
 
 @dataclass(frozen=True)
@@ -72,11 +138,12 @@ class BlockSparsity:
 
 
 @dataclass(frozen=True)
-class AttentionSpec:
+class AttentionSpec(_WithOptions):
     """Causal attention. The cache holds `kv_heads` keys, then as many values.
 
     With `latent`, it holds one key of `head_size`, whose first `latent` numbers are also the value.
     With `window`, position i sees j if i - j < window.
+    Unless it `stores`, the cache is another layer's, which has already written this pass's entries.
     """
 
     heads: int
@@ -86,6 +153,7 @@ class AttentionSpec:
     window: int | None = None
     sparsity: BlockSparsity | None = None
     latent: int | None = None
+    stores: bool = True
 
     @property
     def slots(self) -> int:

@@ -35,10 +35,12 @@ class CpuOps(CpuProducts, Ops):
         return out
 
     def add_norm(self, stream: mx.array, branch: Branch, norm: Norm) -> tuple[mx.array, mx.array]:
+        if branch.norm is not None or branch.gain is not None:
+            return super().add_norm(stream, branch, norm)
         tokens, size = stream.shape
         summed, out = output(tokens, size), output(tokens, size)
         kernel = rowwise.add_norm(self.target, centred=norm.bias is not None)
-        kernel(tokens, stream, *branch, summed, norm.weight, norm.bias, norm.eps, out, size)
+        kernel(tokens, stream, *branch[:3], summed, norm.weight, norm.bias, norm.eps, out, size)
         return summed, out
 
     def mlp(self, x: mx.array, up: Fused, up_bias: mx.array | None, activation: Activation, down: Fused) -> mx.array:
@@ -50,12 +52,16 @@ class CpuOps(CpuProducts, Ops):
         return out
 
     def _activate(self, x: Array, activation: Activation, bias: mx.array | None) -> Array:
+        if activation.kind not in ("swiglu", "gegelu", "gelu", "gelu_tanh"):
+            return self.activate(mx.array(x), activation, bias)
         rows, size = x.shape
         out = self.scratch.take("active", rows, size if activation.kind.startswith("gelu") else size // 2)
         rowwise.activate(self.target, kind=activation.kind)(rows, x, size, bias, activation.limit, out, out.shape[1])
         return out
 
     def rotate(self, x: mx.array, rotation: Rotation, heads: int, norm: Norm | None = None) -> mx.array:
+        if rotation.gains is not None or (norm and len(norm.weight) != heads):
+            return super().rotate(x, rotation, heads, norm)
         out, (tokens, all_heads, _) = output(*x.shape), x.shape
         normalising = (None, 0, 0) if norm is None else (norm.weight, norm.weight.shape[-1], norm.eps)
         kernel = rowwise.rotate(self.target, partners=host_bytes(rotation.partners).tobytes())
@@ -63,6 +69,8 @@ class CpuOps(CpuProducts, Ops):
         return out
 
     def route(self, logits: mx.array, routing: Routing) -> tuple[mx.array, mx.array]:
+        if not routing.options <= {"normalise", "scale", "bias", "jitter", "shared"}:
+            return super().route(logits, routing)
         (tokens, size), shared = logits.shape, -1 if routing.shared is None else routing.shared
         count = routing.count + (shared >= 0)
         chosen, weights = output(tokens, count, dtype=np.uint32), output(tokens, count)
@@ -71,11 +79,23 @@ class CpuOps(CpuProducts, Ops):
         kernel(tokens, logits, size, *settings, np.empty((tokens, size), np.float32), chosen, weights)
         return chosen, weights
 
-    def experts(self, x: mx.array, gate_up: Fused, down: Fused, chosen: mx.array, weights: mx.array) -> mx.array:
+    def experts(
+        self,
+        x: mx.array,
+        gate_up: Fused,
+        down: Fused,
+        chosen: mx.array,
+        weights: mx.array,
+        activation: Activation = SWIGLU,
+        biases: tuple[mx.array, mx.array] | None = None,
+        apart: mx.array | None = None,
+    ) -> mx.array:
+        if biases or apart is not None:
+            return super().experts(x, gate_up, down, chosen, weights, activation, biases, apart)
         (tokens, count), ups, downs = chosen.shape, self.operands(gate_up), self.operands(down)
         size = width(downs)
         hidden = self.product(x, ups, self.scratch.take("hidden", tokens * count, width(ups)), matrix_of=chosen)
-        active = self._activate(hidden, SWIGLU, None)
+        active = self._activate(hidden, activation, None)
         outputs = self.product(active, downs, self.scratch.take("hidden", tokens * count, size), matrix_of=chosen)
         out = output(tokens, size)
         rowwise.mix(self.target)(tokens, outputs, weights, count, out, size)
@@ -89,8 +109,15 @@ class CpuOps(CpuProducts, Ops):
         return new
 
     def attend(
-        self, x: mx.array, spans: Sequence[Span], spec: AttentionSpec, entries: mx.array | None = None
+        self,
+        x: mx.array,
+        spans: Sequence[Span],
+        spec: AttentionSpec,
+        entries: mx.array | None = None,
+        sinks: mx.array | None = None,
     ) -> mx.array:
+        if sinks is not None or not spec.options <= {"window", "sparsity", "latent"}:
+            return super().attend(x, spans, spec, entries, sinks)
         (tokens, heads, size), row = x.shape, 0
         x_size, out_size = heads * size, spec.heads * (spec.latent or size)
         out = output(tokens, out_size)

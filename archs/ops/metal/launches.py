@@ -14,6 +14,7 @@ THREADS = 256
 SOFTMAX_THREADS = 512
 # With more tokens, MLX's tiled product is worth the launch that first widens them.
 FEW_TOKENS = 8
+ROUTING_OPTIONS = {"normalise", "scale", "bias", "jitter", "shared"}
 
 
 def softmax(scores: mx.array, scale: float, mask: mx.array | None, causal: bool) -> Launch:
@@ -42,14 +43,16 @@ def norm(dtype: mx.Dtype, x: mx.array, norm: Norm) -> Launch:
     )
 
 
-def add_norm(dtype: mx.Dtype, stream: mx.array, branch: Branch, then: Norm) -> Launch:
+def add_norm(dtype: mx.Dtype, stream: mx.array, branch: Branch, then: Norm) -> Launch | None:
+    if branch.norm is not None or branch.gain is not None:
+        return None
     launch = norm(dtype, stream, then)
     launch.inputs.update(branch=branch.values, branch_bias=branch.bias, branch_scale=float(branch.scale))
     return launch._replace(outputs={"summed": (stream.shape, mx.float32), **launch.outputs})
 
 
 def activate(x: mx.array, activation: Activation, bias: mx.array | None) -> Launch | None:
-    if activation.kind not in ("swiglu", "gegelu", "gelu_tanh"):
+    if activation.kind not in ("swiglu", "gegelu", "gelu_tanh") or (bias is not None and bias.ndim > 1):
         return None
     *leading, inputs = x.shape
     width = inputs if activation.kind == "gelu_tanh" else inputs // 2
@@ -64,9 +67,11 @@ def activate(x: mx.array, activation: Activation, bias: mx.array | None) -> Laun
     )
 
 
-def rotate(x: mx.array, rotation: Rotation, heads: int, norm: Norm | None) -> Launch:
+def rotate(x: mx.array, rotation: Rotation, heads: int, norm: Norm | None) -> Launch | None:
+    if rotation.gains is not None or (norm and len(norm.weight) != heads):
+        return None
     weight, eps = (None, None) if norm is None else (norm.weight, float(norm.eps))
-    cosines, sines, partners = rotation
+    cosines, sines, partners, _ = rotation
     return Launch(
         "archs/ops/metal/rotate",
         {
@@ -86,7 +91,7 @@ def rotate(x: mx.array, rotation: Rotation, heads: int, norm: Norm | None) -> La
 
 
 def route(dtype: mx.Dtype, logits: mx.array, routing: Routing) -> Launch | None:
-    if routing.rule not in ("softmax", "sigmoid", "sparsemixer"):
+    if routing.rule not in ("softmax", "sigmoid", "sparsemixer") or not routing.options <= ROUTING_OPTIONS:
         return None
     tokens, experts = logits.shape
     shape = (tokens, routing.count + (routing.shared is not None))
