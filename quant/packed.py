@@ -1,45 +1,43 @@
 """The one type of weight matrix."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_run.quant.forms import DENSE, Form
+from mlx_run.quant.forms import Form
 
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """A matrix [outputs, inputs], or a stack of them, laid out as `mx.quantize` would.
+    """A matrix [outputs, inputs], or a stack of them, in the arrays that its form lays down.
 
     A dense matrix has its values in `codes`. The true weights are `factor` times what the arrays say.
     """
 
     form: Form
     codes: mx.array
-    scales: mx.array | None = None
-    biases: mx.array | None = None
+    scaling: tuple[mx.array, ...] = ()
     factor: float = 1.0
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
-        *leading, columns = self.codes.shape
-        return (*leading, columns if self.form == DENSE else columns * 32 // self.form.bits)
+        return (*self.codes.shape[:-1], self.form.columns(self.codes))
 
-    @property
+    @cached_property
     def arrays(self) -> list[mx.array]:
-        return [array for array in (self.codes, self.scales, self.biases) if array is not None]
+        return [self.codes, *self.scaling]
 
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays)
 
-    def sheets(self, which: slice) -> "Packed":
-        """Some matrices of a stack."""
-        scales, biases = (None if array is None else array[which] for array in (self.scales, self.biases))
-        return Packed(self.form, self.codes[which], scales, biases, self.factor)
+    def __getitem__(self, which: slice) -> "Packed":
+        """Some matrices of a stack, or some rows of a matrix."""
+        return Packed(self.form, self.codes[which], tuple(array[which] for array in self.scaling), self.factor)
 
 
 Fused = tuple[Packed, ...]

@@ -1,13 +1,14 @@
 """The seam for matrix products. This class is MLX's own, which a Mac runs; `quant.cpu` overrides it on Linux."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
 from numpy.typing import NDArray
 
-from mlx_run.quant.forms import DENSE
 from mlx_run.quant.packed import Fused, Packed
+from mlx_run.quant.planes import Planes
 
 Recipe = Callable[[NDArray[Any]], Sequence[NDArray[Any]]]
 """Turns blocks of a file, bytes [blocks, block size], into a `Packed`'s arrays, each [blocks, ...]."""
@@ -30,12 +31,12 @@ class Products:
         """Zeros, contiguous, for weights or a cache."""
         return mx.zeros(shape, dtype)
 
-    def allocate_weight(self, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
-        """`allocate`, for an array that lasts as long as its model."""
-        return self.allocate(shape, dtype)
-
     def rest(self) -> None:
-        """A hint that no work will come for a while."""
+        """Does nothing."""
+
+    def slowdown(self, form: Planes) -> float:
+        """The time that products take in this form, as a multiple of that in `form.wider`. Infinite with no kernel."""
+        return math.inf
 
     def repack(self, recipe: Recipe, blocks: NDArray[Any], outputs: Sequence[NDArray[Any]]) -> None:
         """Write a recipe's results to `outputs`, each contiguous bytes. Called from several threads."""
@@ -44,12 +45,7 @@ class Products:
 
     def lookup(self, table: Packed, ids: mx.array) -> mx.array:
         """Rows of a table, [ids, inputs], in float32."""
-        codes, *scaling = (mx.take(array, ids, axis=0) for array in table.arrays)
-        if table.form != DENSE:
-            biases = scaling[1] if table.biases is not None else None
-            form = table.form
-            codes = mx.dequantize(codes, scaling[0], biases, form.group, form.bits, form.mode, dtype=mx.float32)
-        return _times(codes.astype(mx.float32), table.factor)
+        return _times(table.form.decode([mx.take(array, ids, axis=0) for array in table.arrays]), table.factor)
 
     def linear(self, x: mx.array, weights: Fused, bias: mx.array | None = None) -> mx.array:
         """[tokens, inputs] to [tokens, outputs]. The bias has the activations' type."""
@@ -71,40 +67,19 @@ class Products:
 
     def multiply(self, x: mx.array, weight: Packed, transpose: bool = True) -> mx.array:
         """MLX's broadcasting product of `x` with the weight's transpose, or with the weight as it lies."""
-        form = weight.form
-        if form == DENSE:
-            y = x @ (weight.codes.swapaxes(-1, -2) if transpose else weight.codes)
-        else:
-            assert weight.scales is not None
-            y = mx.quantized_matmul(
-                x, weight.codes, weight.scales, weight.biases, transpose, form.group, form.bits, form.mode
-            )
-        return _times(y, weight.factor)
+        return _times(weight.form.multiply(x, weight.arrays, transpose), weight.factor)
 
     def gather(self, x: mx.array, weights: Fused, rows: mx.array | None, experts: mx.array) -> mx.array:
         """Row `rows[i]` of x [n, 1, inputs] times matrix `experts[i]` of the stacks.
 
         Without `rows`, x has a row for each of `experts`, which are sorted: Metal's fast case.
         """
-        return _side_by_side([_times(_gather(x, weight, rows, experts), weight.factor) for weight in weights])
+        return _side_by_side([_times(w.form.gather(x, w.arrays, rows, experts), w.factor) for w in weights])
 
 
 def as_row_matrices(x: mx.array) -> mx.array:
     """[rows, 1, inputs]. Metal's products would copy the same view made by indexing, for its stride on the new axis."""
     return x.reshape(-1, 1, x.shape[-1])
-
-
-def _gather(x: mx.array, weight: Packed, rows: mx.array | None, experts: mx.array) -> mx.array:
-    form, is_sorted = weight.form, rows is None
-    if form != DENSE:
-        assert weight.scales is not None
-        arrays = (weight.codes, weight.scales, weight.biases)
-        return mx.gather_qmm(
-            x, *arrays, rows, experts, True, form.group, form.bits, form.mode, sorted_indices=is_sorted
-        )
-    dtype = x.dtype if mx.default_device() == mx.gpu else mx.float32  # MLX's CPU gathers nothing narrower
-    matrices = weight.codes.astype(dtype).swapaxes(-1, -2)
-    return mx.gather_mm(x.astype(dtype), matrices, rows, experts, sorted_indices=is_sorted).astype(x.dtype)
 
 
 def _times(x: mx.array, factor: float) -> mx.array:

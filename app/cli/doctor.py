@@ -48,7 +48,7 @@ def _check_product(ops: "Ops") -> str | None:
     import mlx.core as mx
     import numpy as np
 
-    from mlx_run.quant.forms import Form
+    from mlx_run.quant.forms import Affine
     from mlx_run.quant.packed import Packed
 
     random = np.random.default_rng(0)
@@ -56,7 +56,7 @@ def _check_product(ops: "Ops") -> str | None:
     try:
         arrays = mx.quantize(mx.array(matrix, ops.dtype), group_size=32, bits=4)
         want = x @ np.array(mx.dequantize(*arrays, group_size=32, bits=4).astype(mx.float32)).T
-        got = ops.linear(mx.array(x, ops.activation_dtype), (Packed(Form("affine", 4, 32), *arrays),))
+        got = ops.linear(mx.array(x, ops.activation_dtype), (Packed(Affine(4, 32), arrays[0], tuple(arrays[1:])),))
         error = np.abs(np.array(got.astype(mx.float32)) - want).max() / np.abs(want).max()
     except RuntimeError as failure:
         return str(failure)

@@ -67,7 +67,7 @@ def _fingerprint(blueprint: Blueprint) -> int:
     settings = (version("mlx-run"), asdict(blueprint.config), str(blueprint.ops.dtype), blueprint.quantize)
     digest = hashlib.blake2b(repr(settings).encode(), digest_size=7)
     for name, tensor in sorted(blueprint.checkpoint.tensors.items()):
-        digest.update(f"{name} {tensor.kind} {tensor.shape}".encode())
+        digest.update(f"{name} {tensor.type} {tensor.shape}".encode())
         if rows := math.prod(tensor.shape[:-1]):
             for row in sorted({0, rows // 2, rows - 1}):
                 digest.update(tensor.read(row, row + 1).tobytes())

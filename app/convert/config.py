@@ -10,7 +10,7 @@ from mlx_run.archs.layers.rope import make_rope, scaling_type
 from mlx_run.archs.load.blueprint import FORMAT, FORMAT_KEY, Blueprint
 from mlx_run.archs.load.settings import RotaryConfig, Values
 from mlx_run.archs.ops.devices import dtype_name
-from mlx_run.quant.forms import DENSE, Form
+from mlx_run.quant.forms import DENSE
 
 _KEPT_FROM_SOURCE = ("architectures", "bos_token_id", "pad_token_id")
 _PHI_FAULTS = {
@@ -81,12 +81,8 @@ def _quantisation(parameters: Parameters) -> Values:
     if not forms:
         return {}
     [(usual, _)] = Counter(forms.values()).most_common(1)
-    others = {name.removesuffix(".weight"): _spelled(form) for name, form in forms.items() if form != usual}
-    return _spelled(usual) | others
-
-
-def _spelled(form: Form) -> Values:
-    return {"group_size": form.group, "bits": form.bits, "mode": form.mode}
+    others = {name.removesuffix(".weight"): form.exported for name, form in forms.items() if form != usual}
+    return (usual.exported or {}) | others
 
 
 def _rope_type(scaling: Values) -> str:

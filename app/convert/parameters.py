@@ -11,12 +11,12 @@ from mlx_run.archs.load.blueprint import Blueprint
 from mlx_run.quant.files.checkpoint import Checkpoint
 from mlx_run.quant.files.matrices import Matrix
 from mlx_run.quant.files.stored_types import StoredType
-from mlx_run.quant.forms import DENSE, NVFP4, Form
+from mlx_run.quant.forms import DENSE, NVFP4, Affine, Form
 from mlx_run.quant.repack.filling import Planner, Repacker
 
 SLICE_WEIGHTS = 1 << 24
 # mlx-lm has no place for the factor that goes with Q3_K's codes. Five bits cost 4% in perplexity.
-WIDER_THAN_Q3_K = Form("affine", 6, 64)
+WIDER_THAN_Q3_K = Affine(6, 64)
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 # mlx-lm cannot tie the head of these families to the embedding.
@@ -42,14 +42,14 @@ def stored_dtype(checkpoint: Checkpoint) -> str:
     """The type of most weights, or of their scales."""
     counts: Counter[str] = Counter()
     for tensor in checkpoint.tensors.values():
-        name = (tensor.kind.scale_kind or tensor.kind).name
+        name = (tensor.type.scale_type or tensor.type).name
         counts[{"F32": "float32", "BF16": "bfloat16"}.get(name, "float16")] += math.prod(tensor.shape)
     return max(counts, key=counts.__getitem__, default="float16")
 
 
 class Parameters:
     def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint, self._repacker = blueprint, _SliceRepacker(blueprint.ops, blueprint.quantize)
+        self._blueprint, self._repacker = blueprint, Repacker(blueprint.ops, blueprint.quantize)
         bound = dict(blueprint.ledger.bound)
         if blueprint.family.module in ALWAYS_UNTIED:
             bound.setdefault(HEAD, bound[EMBEDDING])
@@ -59,7 +59,7 @@ class Parameters:
     @property
     def widening(self) -> str | None:
         """A line for the user, if some codes could not be kept."""
-        forms = [each.form for each in self.by_name.values() if any(map(_has_factor, each.matrix.kinds))]
+        forms = [each.form for each in self.by_name.values() if any(map(_has_factor, each.matrix.types))]
         if not forms or self._blueprint.quantize in range(WIDER_THAN_Q3_K.bits):
             return None
         return (
@@ -84,19 +84,14 @@ class Parameters:
         if len(matrix.shape) == 1:
             return DENSE
         if matrix in self._blueprint.ledger.routers:
-            (kind,) = matrix.kinds
-            return kind.form if kind.scale_kind and kind.form else DENSE
+            (stored,) = matrix.types
+            return stored.form if stored.scale_type and stored.form else DENSE
         form = self._repacker.form(matrix)
         assert form, "the blueprint refuses a stack of mixed forms"
-        if form == NVFP4 and any(map(_has_factor, matrix.kinds)):
+        if form == NVFP4 and any(map(_has_factor, matrix.types)):
             return replace(WIDER_THAN_Q3_K, bits=min(WIDER_THAN_Q3_K.bits, self._blueprint.quantize or 8))
         return form
 
 
-class _SliceRepacker(Repacker):
-    def _allocate(self, shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-        return self.products.allocate(shape, dtype)  # freed once written, unlike a model's weights
-
-
-def _has_factor(kind: StoredType) -> bool:
-    return kind.form == NVFP4 and not kind.scale_kind
+def _has_factor(stored: StoredType) -> bool:
+    return stored.form == NVFP4 and not stored.scale_type

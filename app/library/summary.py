@@ -67,7 +67,7 @@ def summarise(path: Path, *, dtype: str | None = None, quantize: int | None = No
 def _quantisation(checkpoint: Checkpoint) -> str:
     weights: Counter[str] = Counter()
     for tensor in checkpoint.tensors.values():
-        weights[tensor.kind.name] += math.prod(tensor.shape)
+        weights[tensor.type.name] += math.prod(tensor.shape)
     file_type = checkpoint.metadata.get("general.file_type")
     return (isinstance(file_type, int) and MIXED_RECIPES.get(file_type)) or weights.most_common(1)[0][0]
 
@@ -75,7 +75,7 @@ def _quantisation(checkpoint: Checkpoint) -> str:
 def _tensor_types(checkpoint: Checkpoint, planner: Planner) -> list[TensorType]:
     groups: dict[tuple[str, str, float], list[Tensor]] = defaultdict(list)
     for tensor in checkpoint.tensors.values():
-        groups[tensor.kind.name, *_destination(tensor, planner)].append(tensor)
+        groups[tensor.type.name, *_destination(tensor, planner)].append(tensor)
     types = [
         TensorType(
             kind,
@@ -91,9 +91,9 @@ def _tensor_types(checkpoint: Checkpoint, planner: Planner) -> list[TensorType]:
 
 def _destination(tensor: Tensor, planner: Planner) -> tuple[str, float]:
     """What a tensor is repacked to, and its bits per weight there."""
-    if len(tensor.shape) < 2 or tensor.kind.form is None:
+    if len(tensor.shape) < 2 or tensor.type.form is None:
         return "float32", 32
-    form, dtype = planner.form_of(tensor.kind, tensor.columns), planner.products.dtype
+    form, dtype = planner.form_of(tensor.type, tensor.columns), planner.products.dtype
     if form == DENSE:
         return dtype_name(dtype), 8 * dtype.size
-    return str(form), form.bits + (16 * dtype.size if form.mode == "affine" else 8) / form.group
+    return str(form), 8 * form.row_bytes(tensor.columns, dtype) / tensor.columns

@@ -53,10 +53,10 @@ class LatentAttention:
         group, outputs = max(1, EXPANSION_LIMIT // (positions * size)), []
         for first in range(0, self.spec.heads, group):
             heads = slice(first, first + group)
-            plain_keys = ops.multiply(latents, self.key_up.sheets(heads), transpose=False)
+            plain_keys = ops.multiply(latents, self.key_up[heads], transpose=False)
             count = plain_keys.shape[0]
             keys = mx.concatenate([plain_keys, mx.broadcast_to(rotary_keys, (count, *rotary_keys.shape[1:]))], axis=-1)
-            values = ops.multiply(latents, self.value_up.sheets(heads))
+            values = ops.multiply(latents, self.value_up[heads])
             spec = replace(self.spec, heads=count, kv_heads=count, head_size=size, latent=None)
             outputs.append(ops.attention(queries[:, heads], keys, values, span, spec))
         return mx.concatenate(outputs, axis=-1)

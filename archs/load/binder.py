@@ -85,7 +85,7 @@ class Binder:
         if tensor.shape != shape:
             self.ledger.misshapen.append(f"{stored} is {list(tensor.shape)}, not {list(shape)}")
             return Matrix.of(_StandIn(F16, shape))
-        self.planner.form_of(tensor.kind, tensor.columns)  # refuses a type that is not a number
+        self.planner.form_of(tensor.type, tensor.columns)  # refuses a type that is not a number
         return Matrix.of(tensor)
 
     def keep(self, name: Name, matrix: Matrix, suffix: str = ".weight") -> Matrix:

@@ -184,7 +184,7 @@ def _factors(checkpoint: Checkpoint, name: str) -> list[float]:
     tensor = checkpoint.tensors.get(name)
     if tensor is None or not tensor.nbytes:
         return []
-    if len(tensor.shape) != 1 or tensor.columns > MAX_HEAD_SIZE or tensor.kind.form is None:
+    if len(tensor.shape) != 1 or tensor.columns > MAX_HEAD_SIZE or tensor.type.form is None:
         raise ModelFileError(f"{checkpoint.path.name} is damaged: {name} is not a list of factors. Download it again.")
     return Matrix.of(tensor).floats().tolist()  # type: ignore[no-any-return]
 

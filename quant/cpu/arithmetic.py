@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from mlx_run.quant.cpu.layout import Layout, bits_from
-from mlx_run.quant.forms import DENSE
+from mlx_run.quant.forms import DENSE, MXFP8, Affine
 from mlx_run.quant.jit.assembly import assign, target
 from mlx_run.quant.jit.control import Variable
 from mlx_run.quant.jit.numbers import narrow, nearest
@@ -223,6 +223,6 @@ def choose_arithmetic(layout: Layout, target: Target, rounds: bool) -> Arithmeti
         return PairArithmetic(layout)
     # Without VNNI, pairs of products are summed in 16 bits, which 8-bit codes would overflow.
     fits = target.has_vnni or (target.has("avx2") and layout.bits < 8)
-    if rounds and layout.form.mode in ("affine", "nvfp4", "mxfp4") and fits:
-        return (ByteArithmetic if layout.form.mode == "affine" else E2m1Arithmetic)(layout)
+    if rounds and layout.form not in (DENSE, MXFP8) and fits:
+        return (ByteArithmetic if isinstance(layout.form, Affine) else E2m1Arithmetic)(layout)
     return Arithmetic(layout)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_run.quant.forms import DENSE, Form
+from mlx_run.quant.forms import DENSE, NVFP4, Affine, Form
 from mlx_run.quant.jit.numbers import small_float, widen
 from mlx_run.quant.jit.values import BF16, F16, F32, I32, U8, U32, Type, Value, fma, maximum
 from mlx_run.quant.packed import Packed
@@ -27,7 +27,7 @@ class Layout:
 
     @classmethod
     def of(cls, weight: Packed) -> "Layout":
-        numbers = weight.codes if weight.scales is None else weight.scales
+        numbers = weight.arrays[-1]
         return cls(weight.form, NUMBER_TYPES.get(numbers.dtype, U8))
 
     @property
@@ -45,13 +45,13 @@ class Layout:
 
     @property
     def scaling_arrays(self) -> int:
-        return {"dense": 0, "affine": 2}.get(self.form.mode, 1)
+        return len(self.form.widths(0, mx.float32)) - 1
 
     def scale(self, stored: Value) -> Value:
         """A scale or a bias as float32."""
-        if self.form.mode == "affine":
+        if isinstance(self.form, Affine):
             return widen(stored)
-        if self.form.mode == "nvfp4":
+        if self.form == NVFP4:
             return small_float(stored.to(U32), 4, 3)
         return maximum(stored.to(U32) << 23, 1 << 22).view(F32)  # a power of two, from 2**-127
 
@@ -60,6 +60,6 @@ class Layout:
         code = bits_from(words, index * self.bits, self.bits) & (2**self.bits - 1)
         if self.form == DENSE:
             return code.view(F32) if self.number == F32 else widen(code.to(self.number))
-        if self.form.mode == "affine":
+        if isinstance(self.form, Affine):
             return fma(code.view(I32).to(F32), *scaling)
         return (small_float(code, 2, 1) if self.bits == 4 else small_float(code, 4, 3)) * scaling[0]

@@ -14,7 +14,7 @@ from mlx_run.quant.cpu.lookup import look_up
 from mlx_run.quant.cpu.memory import Arena, Scratch, output
 from mlx_run.quant.cpu.operand import Operand
 from mlx_run.quant.cpu.plans import Array
-from mlx_run.quant.jit import pool, tracing
+from mlx_run.quant.jit import tracing
 from mlx_run.quant.jit.target import Target, host
 from mlx_run.quant.packed import Fused, Packed
 from mlx_run.quant.products import Products, Recipe
@@ -24,7 +24,6 @@ Out = TypeVar("Out", bound=Array)
 
 COMPILE_RECIPES_FROM = 1 << 16  # bytes; NumPy repacks a tiny model sooner than LLVM compiles
 REUSED_OUTPUTS = 128 << 20  # bytes; by default, MLX keeps less than one layer makes of a prompt
-WEIGHT_ARENA = 128 << 20
 
 
 class CpuProducts(Products):
@@ -37,7 +36,6 @@ class CpuProducts(Products):
         self.activation_dtype = mx.float32
         self.target = target or host()
         self._operands: WeakKeyDictionary[Packed, Operand] = WeakKeyDictionary()
-        self._arena: Arena | None = None
         self.scratch = Scratch()
         mx.set_cache_limit(max(mx.set_cache_limit(0), REUSED_OUTPUTS))
 
@@ -47,16 +45,6 @@ class CpuProducts(Products):
 
     def allocate(self, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
         return Arena(math.prod(shape) * dtype.size).take(shape, dtype)
-
-    def allocate_weight(self, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
-        """A model's weights are freed together, so they can share an arena, which is slow to make."""
-        nbytes = math.prod(shape) * dtype.size
-        if self._arena is None or self._arena.room < nbytes:
-            self._arena = Arena(max(nbytes, WEIGHT_ARENA))
-        return self._arena.take(shape, dtype)
-
-    def rest(self) -> None:
-        pool.rest()
 
     def repack(self, recipe: Recipe, blocks: NDArray[Any], outputs: Sequence[NDArray[Any]]) -> None:
         if isinstance(recipe, Repacking) and recipe.is_plain_numpy and blocks.nbytes >= COMPILE_RECIPES_FROM:
@@ -71,7 +59,7 @@ class CpuProducts(Products):
             raise IndexError(f"an id is outside a table of {count} rows")
         out = output(len(rows), columns)
         kernel = look_up(self.target, layout=Layout.of(table))
-        kernel(len(rows), rows, table.codes, table.scales, table.biases, columns, table.factor, out)
+        kernel(len(rows), rows, *[*table.arrays, None, None][:3], columns, table.factor, out)
         return out
 
     def linear(self, x: mx.array, weights: Fused, bias: mx.array | None = None) -> mx.array:

@@ -12,7 +12,7 @@ import numpy as np
 from mlx_run.errors import ModelFileError, UnsupportedError
 from mlx_run.quant.files.not_models import refuse_impostor
 from mlx_run.quant.files.split_gguf import part_names
-from mlx_run.quant.files.stored_types import ggml_kind
+from mlx_run.quant.files.stored_types import ggml_stored_type
 from mlx_run.quant.files.tensors import StoredTensor, check_extents
 
 MAX_HEADER_BYTES = 64 << 20
@@ -159,15 +159,15 @@ def _read_header(cursor: _Cursor) -> Header:
     data_start = cursor.position + -cursor.position % alignment
     tensors: dict[str, StoredTensor] = {}
     for name, shape, type_id, offset in entries:
-        if (kind := ggml_kind(type_id)) is None:
+        if (stored := ggml_stored_type(type_id)) is None:
             raise UnsupportedError(
                 f"{cursor.path.name} stores {name!r} in unknown type {type_id}; get another, such as Q4_K_M."
             )
-        tensor = StoredTensor(kind, shape, cursor.path, data_start + offset)
+        tensor = StoredTensor(stored, shape, cursor.path, data_start + offset)
         if name in tensors:
             raise cursor.damaged(f"it lists tensor {name!r} twice")
-        if tensor.columns % kind.block:
-            raise cursor.damaged(f"the rows of {name!r} are not whole {kind} blocks")
+        if tensor.columns % stored.block:
+            raise cursor.damaged(f"the rows of {name!r} are not whole {stored} blocks")
         tensors[name] = tensor
     check_extents(tensors, cursor.path, cursor.file_size)
     return metadata, tensors

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from mlx_run.quant.files.decoders import decode
 from mlx_run.quant.files.stored_types import F32, StoredType
 from mlx_run.quant.files.tensors import Bytes, Tensor
-from mlx_run.quant.forms import Form
-from mlx_run.quant.repack.decoders import decode
+from mlx_run.quant.forms import Affine
 
 Rows = range | NDArray[np.intp]
 
@@ -27,7 +27,7 @@ class Run:
         return self.tensor.read(first, int(self.rows.max()) + 1)[self.rows - first]
 
     def floats(self) -> NDArray[np.float32]:
-        return decode(self.read(), self.tensor.kind)
+        return decode(self.read(), self.tensor.type)
 
     def take(self, rows: Rows) -> "Run":
         if isinstance(rows, range):
@@ -37,10 +37,10 @@ class Run:
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """A vector, a matrix or a stack of matrices. Each sheet of the stack is a sequence of runs."""
+    """A vector, a matrix or a stack of matrices. Each member of the stack is a sequence of runs."""
 
     shape: tuple[int, ...]
-    sheets: tuple[tuple[Run, ...], ...]
+    members: tuple[tuple[Run, ...], ...]
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Matrix":
@@ -49,11 +49,11 @@ class Matrix:
 
     @property
     def runs(self) -> list[Run]:
-        return [run for sheet in self.sheets for run in sheet]
+        return [run for member in self.members for run in member]
 
     @property
-    def kinds(self) -> set[StoredType]:
-        return {run.tensor.kind for run in self.runs}
+    def types(self) -> set[StoredType]:
+        return {run.tensor.type for run in self.runs}
 
     def floats(self) -> NDArray[np.float32]:
         return np.concatenate([run.floats() for run in self.runs]).reshape(self.shape)
@@ -67,31 +67,31 @@ class Matrix:
             row += len(run.rows)
 
     def take(self, outputs: Rows) -> "Matrix":
-        """The given rows of each sheet, which must be one run, or the given elements of a vector."""
+        """The given rows of each member, which must be one run, or the given elements of a vector."""
         if len(self.shape) == 1:
             return Matrix.of(_Picked(F32, (len(outputs),), self, outputs))
-        sheets = tuple((run.take(outputs),) for (run,) in self.sheets)
-        return Matrix((*self.shape[:-2], len(outputs), self.shape[-1]), sheets)
+        members = tuple((run.take(outputs),) for (run,) in self.members)
+        return Matrix((*self.shape[:-2], len(outputs), self.shape[-1]), members)
 
     def transposed(self) -> "Matrix":
         """Of a small matrix. Groups lie along rows, so a quantised one is quantised afresh, with bits to spare."""
-        is_dense = all(kind.block == 1 for kind in self.kinds)
-        kind = F32 if is_dense else StoredType("F32", 1, 4, Form("affine", 8, 32))
-        return Matrix.of(_Transposed(kind, self.shape[::-1], self))
+        is_dense = all(stored.block == 1 for stored in self.types)
+        stored = F32 if is_dense else StoredType("F32", 1, 4, Affine(8, 32))
+        return Matrix.of(_Transposed(stored, self.shape[::-1], self))
 
 
 def side_by_side(matrices: Sequence[Matrix]) -> Matrix:
-    """The outputs of each matrix in turn, sheet by sheet."""
+    """The outputs of each matrix in turn, member by member."""
     *leading, _, columns = matrices[0].shape
-    sheets = zip(*(matrix.sheets for matrix in matrices), strict=True)
+    members = zip(*(matrix.members for matrix in matrices), strict=True)
     rows = sum(matrix.shape[-2] for matrix in matrices)
-    return Matrix((*leading, rows, columns), tuple(sum(parts, ()) for parts in sheets))
+    return Matrix((*leading, rows, columns), tuple(sum(parts, ()) for parts in members))
 
 
 def stack(matrices: Sequence[Matrix]) -> Matrix:
     """One stack of matrices and stacks."""
-    sheets = tuple(sheet for matrix in matrices for sheet in matrix.sheets)
-    return Matrix((len(sheets), *matrices[0].shape[-2:]), sheets)
+    members = tuple(member for matrix in matrices for member in matrix.members)
+    return Matrix((len(members), *matrices[0].shape[-2:]), members)
 
 
 @dataclass(frozen=True, eq=False)

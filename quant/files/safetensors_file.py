@@ -9,11 +9,11 @@ from mlx_run.errors import ModelFileError, UnsupportedError
 from mlx_run.quant.files.not_models import refuse_impostor
 from mlx_run.quant.files.stored_types import BF16, F16, F32, StoredType
 from mlx_run.quant.files.tensors import MlxQuantisedTensor, StoredTensor, Tensor, check_extents
-from mlx_run.quant.forms import ALL_FORMS, Form
+from mlx_run.quant.forms import MLX_FORMS, Affine
 
 MAX_HEADER_BYTES = 16 << 20
 
-_FLOAT_KINDS = {kind.name: kind for kind in (F32, F16, BF16)}
+_FLOAT_TYPES = {stored.name: stored for stored in (F32, F16, BF16)}
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
@@ -37,9 +37,9 @@ def _tensor(entry: dict[str, Any], path: Path, data_start: int) -> StoredTensor:
     if len(shape) > 8 or not all(type(number) is int and number >= 0 for number in (*shape, begin, end, end - begin)):
         raise ValueError
     name = entry["dtype"]
-    kind = _FLOAT_KINDS.get(name) or StoredType(str(name), 1, (end - begin) // max(math.prod(shape), 1), None)
-    tensor = StoredTensor(kind, shape, path, data_start + begin)
-    if kind.form and tensor.nbytes != end - begin:
+    stored = _FLOAT_TYPES.get(name) or StoredType(str(name), 1, (end - begin) // max(math.prod(shape), 1), None)
+    tensor = StoredTensor(stored, shape, path, data_start + begin)
+    if stored.form and tensor.nbytes != end - begin:
         raise ValueError
     return tensor
 
@@ -60,23 +60,20 @@ def join_quantised(tensors: dict[str, Tensor], settings: dict[str, Any]) -> dict
 
 
 def _join(module: str, parts: tuple[Tensor, ...], settings: dict[str, Any]) -> MlxQuantisedTensor:
-    form = Form(settings.get("mode", "affine"), settings.get("bits", 0), settings.get("group_size", 0))
-    if form not in ALL_FORMS or not form.bits:
-        raise UnsupportedError(
-            f"{module!r} is quantised as {str(form)!r}, which mlx-run lacks; get a 4-bit or 8-bit one."
-        )
-    form = ALL_FORMS[ALL_FORMS.index(form)]
+    stated = {"mode": settings.get("mode", "affine")} | {key: settings.get(key) for key in ("bits", "group_size")}
+    if (form := next((form for form in MLX_FORMS if form.exported == stated), None)) is None:
+        raise UnsupportedError(f"{module!r} is quantised as {stated}, which mlx-run lacks; get a 4-bit or 8-bit one.")
     codes, scales, *biases = parts
-    is_affine, groups = form.mode == "affine", scales.columns
+    is_affine, groups = isinstance(form, Affine), scales.columns
     agrees = (
-        (codes.kind.name, codes.kind.size) == ("U32", 4)
+        (codes.type.name, codes.type.size) == ("U32", 4)
         and codes.shape[:-1] == scales.shape[:-1]
         and codes.columns * 32 == groups * form.group * form.bits
-        and (scales.kind.form is not None if is_affine else scales.kind.size == 1)
-        and [(part.kind, part.shape) for part in biases] == [(scales.kind, scales.shape)] * is_affine
+        and (scales.type.form is not None if is_affine else scales.type.size == 1)
+        and [(part.type, part.shape) for part in biases] == [(scales.type, scales.shape)] * is_affine
     )
     if not agrees:
         raise ModelFileError(f"{module!r} is not quantised as config.json says ({form}); download the model again.")
-    size = form.group * form.bits // 8 + scales.kind.size * (1 + is_affine)
-    kind = StoredType(f"{form.bits}-bit" if is_affine else form.mode, form.group, size, form, scales.kind)
-    return MlxQuantisedTensor(kind, (*codes.shape[:-1], groups * form.group), parts)
+    size = form.group * form.bits // 8 + scales.type.size * (1 + is_affine)
+    stored = StoredType(f"{form.bits}-bit" if is_affine else str(form), form.group, size, form, scales.type)
+    return MlxQuantisedTensor(stored, (*codes.shape[:-1], groups * form.group), parts)

@@ -16,8 +16,12 @@ Bytes = NDArray[np.uint8]
 
 @dataclass(frozen=True, eq=False)
 class Tensor(ABC):
-    kind: StoredType
+    type: StoredType
     shape: tuple[int, ...]
+
+    @property
+    def kind(self) -> StoredType:
+        return self.type
 
     @property
     def columns(self) -> int:
@@ -25,7 +29,7 @@ class Tensor(ABC):
 
     @property
     def row_bytes(self) -> int:
-        return self.columns // self.kind.block * self.kind.size
+        return self.columns // self.type.block * self.type.size
 
     @property
     def nbytes(self) -> int:
@@ -58,7 +62,7 @@ class MlxQuantisedTensor(Tensor):
     parts: tuple[Tensor, ...]
 
     def read(self, start: int, stop: int) -> Bytes:
-        rows, groups = stop - start, self.columns // self.kind.block
+        rows, groups = stop - start, self.columns // self.type.block
         parts = [part.read(start, stop).reshape(rows, groups, -1) for part in self.parts]
         return np.concatenate(parts, axis=-1).reshape(rows, -1)
 

@@ -21,7 +21,7 @@ SPINS = 1 << 16
 
 # Where the shared words lie. Those that different threads write are on different cache lines.
 _LINE = 16
-_EPOCH, _KERNEL, _ARGUMENTS, _TASKS, _THREADS, _PROCESSOR, _RESTING = range(7)  # the epoch is odd while a job is open
+_EPOCH, _KERNEL, _ARGUMENTS, _TASKS, _THREADS, _PROCESSOR = range(6)  # the epoch is odd while a job is open
 _IN_USE, _WORKING, _SLEEPING, _SEMAPHORE, _STARTED, _TAKEN = range(_LINE, 7 * _LINE, _LINE)
 
 state = (ctypes.c_int64 * (_TAKEN + MAX_THREADS * _LINE))()
@@ -45,11 +45,6 @@ def start(worker: int) -> None:
     state[_THREADS] = thread_count()
     for _ in range(state[_THREADS] - 1):  # if one cannot start, the others do its share
         libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, ctypes.c_void_p(worker), state)
-
-
-def rest() -> None:
-    """Let the threads sleep now, without first spinning for the next job."""
-    state[_RESTING] = 1
 
 
 def _atomic(operation: str, word: Pointer, operand: Index) -> Value:
@@ -108,7 +103,7 @@ def write_worker() -> None:
                 done.value, spins.value = epoch, 0
             _spin(spins)
             # A job that opens just now is missed, which is harmless.
-            with when((spins.value > SPINS) | (_read(pool + _RESTING) > 0)):
+            with when(spins.value > SPINS):
                 _atomic("add", pool + _SLEEPING, 1)
                 call("sem_wait", I32, pool + _SEMAPHORE)
                 spins.value = 0
@@ -123,7 +118,7 @@ def run(pool: Pointer, kernel: Value, arguments: Pointer, tasks: Value) -> None:
         call(kernel.name, None, arguments, task)
     with when(is_shared.value):
         pool[_KERNEL], pool[_ARGUMENTS], pool[_TASKS] = kernel, Value(ADDRESS, arguments.name), tasks
-        pool[_PROCESSOR], pool[_RESTING] = _processor(), 0
+        pool[_PROCESSOR] = _processor()
         with loop(pool[_THREADS]) as thread:
             pool[_TAKEN + thread * _LINE] = 0
         _atomic("add", pool + _EPOCH, 1)

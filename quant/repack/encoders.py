@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from mlx_run.quant.files.decoders import Array, Groups, widen
 from mlx_run.quant.files.stored_types import BF16, F32, StoredType
 from mlx_run.quant.forms import Form
-from mlx_run.quant.repack.decoders import Array, Groups, widen
 
 E4M3_MAX = 448.0
 E4M3_MIN_NORMAL = 2.0**-6
@@ -16,11 +16,11 @@ def _drop_bits(numbers: Array, count: int) -> Array:
     return (bits + ((bits >> count) & 1) + (2 ** (count - 1) - 1)) >> count  # type: ignore[no-any-return]
 
 
-def narrow(numbers: Array, kind: StoredType) -> Array:
+def narrow(numbers: Array, stored: StoredType) -> Array:
     """float32 numbers as the bytes of F32, F16 or BF16 ones."""
-    if kind == BF16:
+    if stored == BF16:
         return _drop_bits(numbers, 16).astype(np.uint16).view(np.uint8)
-    return numbers.astype(np.float32 if kind == F32 else np.float16).view(np.uint8)
+    return numbers.astype(np.float32 if stored == F32 else np.float16).view(np.uint8)
 
 
 def pack(codes: Array, bits: int) -> Array:
@@ -37,17 +37,17 @@ def pack(codes: Array, bits: int) -> Array:
     return words.view(np.uint8).reshape(rows, -1, words.dtype.itemsize)[..., : filled // 8]
 
 
-def affine(groups: Groups, bits: int, scale_kind: StoredType) -> list[Array]:
-    return [pack(groups.codes, bits), narrow(groups.scales, scale_kind), narrow(groups.biases, scale_kind)]
+def affine(groups: Groups, bits: int, scale_type: StoredType) -> list[Array]:
+    return [pack(groups.codes, bits), narrow(groups.scales, scale_type), narrow(groups.biases, scale_type)]
 
 
-def quantise(weights: Array, form: Form, scale_kind: StoredType) -> Groups:
+def quantise(weights: Array, form: Form, scale_type: StoredType) -> Groups:
     """The nearest codes on each group's grid, which is the one that its scale and bias give once rounded."""
     weights, top = weights.reshape(len(weights), -1, form.group), 2**form.bits - 1
-    biases = widen(narrow(weights.min(axis=-1), scale_kind), scale_kind)
+    biases = widen(narrow(weights.min(axis=-1), scale_type), scale_type)
     # Rounded up a little, so that the largest weight stays on the grid. The floor is float16's smallest step.
     steps = np.maximum((weights.max(axis=-1) - biases) * (1.002 / top), 2.0**-24)
-    scales = widen(narrow(steps, scale_kind), scale_kind)
+    scales = widen(narrow(steps, scale_type), scale_type)
     codes = (weights - biases[..., None]) * (1 / scales)[..., None] + 0.5
     return Groups(np.minimum(np.maximum(codes, 0), top).astype(np.uint8), scales, biases)
 

@@ -12,12 +12,12 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_run.errors import UnsupportedError
+from mlx_run.quant.files.decoders import q3_k_units
 from mlx_run.quant.files.matrices import Matrix, Run, side_by_side
 from mlx_run.quant.files.stored_types import BF16, F16, F32, StoredType
-from mlx_run.quant.forms import DENSE, NVFP4, Form
+from mlx_run.quant.forms import DENSE, NVFP4, Affine, Form
 from mlx_run.quant.packed import Fused, Packed, host_bytes
 from mlx_run.quant.products import Products
-from mlx_run.quant.repack.decoders import q3_k_units
 from mlx_run.quant.repack.recipes import Repacking, q3_k_lift
 
 CHUNK_WEIGHTS = 1 << 19
@@ -36,19 +36,19 @@ class Planner:
         self.nbytes = 0
         """Of all the matrices so far."""
 
-    def form_of(self, kind: StoredType, columns: int) -> Form:
-        form = kind.form
+    def form_of(self, stored: StoredType, columns: int) -> Form:
+        form = stored.form
         if form is None:
-            raise UnsupportedError(f"Weights of type {kind.name!r} are not supported; get another form of the model.")
+            raise UnsupportedError(f"Weights of type {stored.name!r} are not supported; get another form of the model.")
         if self.quantize and (form == DENSE or self.quantize < form.bits):
-            form = Form("affine", self.quantize, 64)
-        if form.mode == "affine" and columns % form.group:
+            form = Affine(self.quantize, 64)
+        if isinstance(form, Affine) and columns % form.group:
             return DENSE if columns % 32 else replace(form, group=32)
         return form
 
     def form(self, matrix: Matrix) -> Form | None:
         """None if its rows need different forms."""
-        forms = {self.form_of(kind, matrix.shape[-1]) for kind in matrix.kinds}
+        forms = {self.form_of(stored, matrix.shape[-1]) for stored in matrix.types}
         return forms.pop() if len(forms) == 1 else None
 
     def fused(self, matrices: Sequence[Matrix]) -> Fused:
@@ -59,7 +59,7 @@ class Planner:
             raise UnsupportedError("The experts of one layer differ in type; get another quantisation of the model.")
         dtype = self.products.dtype
         if form == DENSE:
-            stored = {_DTYPES.get(kind, mx.float32) for kind in matrix.kinds}
+            stored = {_DTYPES.get(stored, mx.float32) for stored in matrix.types}
             dtype = self.products.dense_dtype(stored.pop() if len(stored) == 1 else mx.float32)
         return self.make(matrix, form, dtype)
 
@@ -74,13 +74,8 @@ class Planner:
 
     def make(self, matrix: Matrix, form: Form, dtype: mx.Dtype) -> Packed:
         *leading, columns = matrix.shape
-        layout = [(columns, dtype)]
-        if form != DENSE:
-            groups = columns // form.group
-            scaling = [(groups, dtype)] * 2 if form.mode == "affine" else [(groups, mx.uint8)]
-            layout = [(columns * form.bits // 32, mx.uint32), *scaling]
-        codes, *rest = (self._allocate((*leading, width), array_dtype) for width, array_dtype in layout)
-        packed = Packed(form, codes, rest[0] if rest else None, rest[1] if rest[1:] else None)
+        codes, *scaling = (self._allocate((*leading, width), each) for width, each in form.widths(columns, dtype))
+        packed = Packed(form, codes, tuple(scaling))
         self.nbytes += packed.nbytes
         return packed
 
@@ -101,7 +96,7 @@ class Repacker(Planner):
         return mx.array(values.reshape(rows, -1) if rows else values, dtype)
 
     def _allocate(self, shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-        return self.products.allocate_weight(shape, dtype)
+        return self.products.allocate(shape, dtype)
 
     def make(self, matrix: Matrix, form: Form, dtype: mx.Dtype) -> Packed:
         packed, columns = super().make(matrix, form, dtype), matrix.shape[-1]
@@ -109,12 +104,12 @@ class Repacker(Planner):
         outputs = [host_bytes(array).reshape(math.prod(matrix.shape[:-1]), -1) for array in packed.arrays]
         chunks = list(matrix.chunks(CHUNK_WEIGHTS))
         lift = self._lift(chunks) if form == NVFP4 else 1.0
-        number_kind = next(kind for kind, kind_dtype in _DTYPES.items() if kind_dtype == dtype)
+        number_type = next(stored for stored, its_dtype in _DTYPES.items() if its_dtype == dtype)
 
         def fill(row: int, chunk: Run) -> None:
-            kind = chunk.tensor.kind
-            recipe = Repacking(kind, form, number_kind, lift)
-            blocks = chunk.read().reshape(-1, recipe.unit(columns) // kind.block * kind.size)
+            stored = chunk.tensor.type
+            recipe = Repacking(stored, form, number_type, lift)
+            blocks = chunk.read().reshape(-1, recipe.unit(columns) // stored.block * stored.size)
             with np.errstate(all="ignore"):  # a damaged scale shows later, as logits that are not finite
                 self.products.repack(recipe, blocks, [out[row : row + len(chunk.rows)].ravel() for out in outputs])
 
@@ -130,11 +125,11 @@ class Repacker(Planner):
         return [result for results in spread(lambda each: list(starmap(work, each)), stretches) for result in results]
 
     def _lift(self, chunks: list[tuple[int, Run]]) -> float:
-        if any(chunk.tensor.kind.scale_kind for _, chunk in chunks):
+        if any(chunk.tensor.type.scale_type for _, chunk in chunks):
             return 1.0
 
         def units(_: int, chunk: Run) -> tuple[float, float]:
-            sizes = np.abs(q3_k_units(chunk.read().reshape(-1, chunk.tensor.kind.size)))
+            sizes = np.abs(q3_k_units(chunk.read().reshape(-1, chunk.tensor.type.size)))
             used = sizes[sizes != 0]
             return (float(used.max()), float(np.sort(used)[used.size // 2])) if used.size else (0.0, np.inf)
 

@@ -46,12 +46,9 @@ def random_weight(seed, form, dtype, *shape, factor=1.0):
     if form == DENSE:
         return Packed(form, values.astype(dtype), factor=factor), wide(values.astype(dtype)) * factor
     twice = mx.stack([values, values])  # MLX quantises only multiples of 32 numbers
-    codes, *scaling = mx.quantize(twice, form.group, form.bits, form.mode)
-    if form.mode == "affine":
-        scaling = [array.astype(dtype) for array in scaling]
-    exact = [array.astype(mx.float32) for array in scaling] if form.mode == "affine" else [*scaling, None]
-    values = mx.dequantize(codes, *exact, form.group, form.bits, form.mode, dtype=mx.float32)
-    return Packed(form, codes[0], *(array[0] for array in scaling), factor=factor), wide(values[0]) * factor
+    arrays = form.encode(twice, dtype)
+    packed = Packed(form, arrays[0][0], tuple(array[0] for array in arrays[1:]), factor)
+    return packed, wide(form.decode(arrays)[0]) * factor
 
 
 def relative_error(got, want):

@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from support.cpu import ALL_TARGETS, normal, random_weight, relative_error, wide
 
 from mlx_run.quant.cpu.products import CpuProducts
-from mlx_run.quant.forms import ALL_FORMS, DENSE, MXFP8, NVFP4, Form
+from mlx_run.quant.forms import DENSE, MLX_FORMS, MXFP8, NVFP4, Affine
 
-Q4, Q5, Q8 = Form("affine", 4, 32), Form("affine", 5, 32), Form("affine", 8, 64)
+ALL_FORMS = (DENSE, *MLX_FORMS)
+Q4, Q5, Q8 = Affine(4, 32), Affine(5, 32), Affine(8, 64)
 ROUNDED = 0.012  # int8 activations: a step is 1/127 of a group's largest
 EXACT = 2e-6
 

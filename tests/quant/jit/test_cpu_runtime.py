@@ -19,7 +19,7 @@ from support.cpu import normal, on_targets, random_weight, relative_error, wide
 from mlx_run.archs.ops.cpu.ops import CpuOps
 from mlx_run.archs.ops.specs import AttentionSpec, LayerCache, Span
 from mlx_run.quant.cpu.operand import Operand
-from mlx_run.quant.forms import DENSE, NVFP4, Form
+from mlx_run.quant.forms import DENSE, NVFP4, Affine
 from mlx_run.quant.jit import compiler, launcher, pool
 from mlx_run.quant.jit.kernel import Floats, Int, Ints, kernel
 from mlx_run.quant.jit.numbers import exp, narrow, widen
@@ -28,7 +28,7 @@ from mlx_run.quant.jit.values import BF16, F16
 from mlx_run.quant.jit.vectors import parts
 from mlx_run.quant.packed import host_bytes
 
-Q5 = Form("affine", 5, 32)
+Q5 = Affine(5, 32)
 
 
 @kernel
@@ -168,9 +168,8 @@ def test_products_stay_inside_their_arrays(target, form, columns, tokens):
     assert relative_error(mx.array(out.reshape(tokens, 35)), wide(x) @ values.T) < 0.012
 
 
-@pytest.mark.parametrize("method", ["allocate", "allocate_weight"])
-def test_allocated_arrays_are_aligned_zeros_that_do_not_overlap(method):
-    allocate = getattr(CpuOps(mx.float16), method)
+def test_allocated_arrays_are_aligned_zeros_that_do_not_overlap():
+    allocate = CpuOps(mx.float16).allocate
     for _ in range(2):  # the second round may be given the memory of the first
         arrays = [allocate(shape, mx.bfloat16) for shape in [(3, 5), (2, 700, 900), (7,)]]
         for array in arrays:

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from mlx_run.archs.ops.devices import choose_ops
 from mlx_run.errors import UnsupportedError
 from mlx_run.quant.files.matrices import Matrix, side_by_side, stack
-from mlx_run.quant.files.stored_types import COMMON_GGML_KINDS, ggml_kind
+from mlx_run.quant.files.stored_types import COMMON_GGML_TYPES, ggml_stored_type
 from mlx_run.quant.files.tensors import Tensor
-from mlx_run.quant.forms import AFFINE_BITS, DENSE, Form
+from mlx_run.quant.forms import AFFINE_BITS, Affine
 from mlx_run.quant.products import Products
 from mlx_run.quant.repack import filling as repack
 from mlx_run.quant.repack.filling import Planner, Repacker
@@ -24,9 +24,9 @@ SAME_CODES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K"]
 SCALE_OFFSETS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "TQ1_0": (52,), "TQ2_0": (64,)}
 SCALE_OFFSETS |= dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2))
 REQUANTISED = [
-    kind.name
-    for kind in map(ggml_kind, Type)
-    if kind.block > 1 and kind.form and kind.name not in (*SAME_CODES, "Q3_K")
+    stored.name
+    for stored in map(ggml_stored_type, Type)
+    if stored.block > 1 and stored.form and stored.name not in (*SAME_CODES, "Q3_K")
 ]
 seeds = st.integers(0, 2**32 - 1)
 shapes = st.sampled_from([(1, 256), (5, 512), (3, 2, 256)])
@@ -42,8 +42,8 @@ class InMemory(Tensor):
 
 def random_matrix(name, shape, seed, size=1e-3):
     """Random blocks, with zero and negative scales among them, and what the gguf package makes of them."""
-    random, kind = np.random.default_rng(seed), ggml_kind(Type[name])
-    blocks = random.integers(0, 256, (np.prod(shape) // kind.block, kind.size), np.uint8)
+    random, stored = np.random.default_rng(seed), ggml_stored_type(Type[name])
+    blocks = random.integers(0, 256, (np.prod(shape) // stored.block, stored.size), np.uint8)
     if name in ("IQ1_M", "MXFP4", "NVFP4"):  # their scales are not plain float16 numbers: keep exponents moderate
         columns, value = {"IQ1_M": (slice(55, 56), 0x20), "MXFP4": (slice(1), 120), "NVFP4": (slice(4), 0x20)}[name]
         blocks[:, columns] = blocks[:, columns] % 4 + value
@@ -51,22 +51,16 @@ def random_matrix(name, shape, seed, size=1e-3):
         for offset in SCALE_OFFSETS.get(name, (0,)):
             scales = random.uniform(0.3, 1, (len(blocks), 1)) * random.choice([-size, 0, size], (len(blocks), 1))
             blocks[:, offset : offset + 2] = scales.astype(np.float16).view(np.uint8)
-    return Matrix.of(InMemory(kind, shape, blocks)), gguf.dequantize(blocks, Type[name]).reshape(shape)
+    return Matrix.of(InMemory(stored, shape, blocks)), gguf.dequantize(blocks, Type[name]).reshape(shape)
 
 
 def dense_matrix(values, name="F32"):
     data = gguf.quantize(values, Type[name]).view(np.uint8)
-    return Matrix.of(InMemory(ggml_kind(Type[name]), values.shape, data))
+    return Matrix.of(InMemory(ggml_stored_type(Type[name]), values.shape, data))
 
 
 def decoded(packed):
-    form, values = packed.form, packed.codes
-    if form != DENSE:
-        scaling = [array.astype(mx.float32) if form.mode == "affine" else array for array in packed.arrays[1:]]
-        values = mx.dequantize(
-            values, *scaling, group_size=form.group, bits=form.bits, mode=form.mode, dtype=mx.float32
-        )
-    return np.array(values.astype(mx.float32)) * packed.factor
+    return np.array(packed.form.decode(packed.arrays)) * packed.factor
 
 
 def repacked(matrix, dtype=mx.float32, quantize=None):
@@ -74,8 +68,8 @@ def repacked(matrix, dtype=mx.float32, quantize=None):
 
 
 def test_listed_types_agree_with_the_gguf_package():
-    for type_id, kind in COMMON_GGML_KINDS.items():
-        assert (kind.name, kind.block, kind.size) == (Type(type_id).name, *gguf.GGML_QUANT_SIZES[Type(type_id)])
+    for type_id, stored in COMMON_GGML_TYPES.items():
+        assert (stored.name, stored.block, stored.size) == (Type(type_id).name, *gguf.GGML_QUANT_SIZES[Type(type_id)])
 
 
 @pytest.mark.parametrize("name", SAME_CODES)
@@ -127,13 +121,13 @@ def test_dense_types_convert_as_mlx_converts(name, dtype):
 def test_quantising_at_load(bits, columns, group):
     values = np.random.default_rng(bits).normal(size=(9, columns)).astype(np.float32)
     packed = repacked(dense_matrix(values), quantize=bits)
-    assert packed.form == Form("affine", bits, group)
+    assert packed.form == Affine(bits, group)
     assert_nearest_codes(packed, values)
 
 
 def test_quantising_never_widens_a_type():
     matrix, expected = random_matrix("Q4_K", (4, 256), 0)
-    assert repacked(matrix, quantize=8).form == Form("affine", 4, 32)
+    assert repacked(matrix, quantize=8).form == Affine(4, 32)
     assert_nearest_codes(repacked(matrix, quantize=3), expected)
 
 
@@ -169,4 +163,4 @@ def test_a_transposed_matrix_keeps_its_values():
 
 def test_a_type_that_cannot_be_a_weight_is_named():
     with pytest.raises(UnsupportedError, match="I32"):
-        repacked(Matrix.of(InMemory(ggml_kind(Type.I32), (2, 32), np.zeros(256, np.uint8))))
+        repacked(Matrix.of(InMemory(ggml_stored_type(Type.I32), (2, 32), np.zeros(256, np.uint8))))

@@ -11,7 +11,7 @@ from mlx_run.archs.layers.rope import Pairing
 from mlx_run.archs.ops.cpu.ops import CpuOps
 from mlx_run.archs.ops.plain import Ops
 from mlx_run.archs.ops.specs import Activation, AttentionSpec, BlockSparsity, Branch, LayerCache, Norm, Routing, Span
-from mlx_run.quant.forms import DENSE, Form
+from mlx_run.quant.forms import DENSE, Affine
 
 PLAIN = Ops(mx.float32)
 
@@ -84,8 +84,8 @@ def test_nan_logits_choose_real_experts_and_spoil_the_weights(rule):
 @given(tokens=st.integers(1, 30), count=st.integers(1, 3))
 @example(tokens=300, count=3)
 def test_experts(tokens, count):
-    gate, up = (random_weight(0, form, mx.float32, 4, 32, 64)[0] for form in (Form("affine", 4, 32), DENSE))
-    down, _ = random_weight(1, Form("affine", 8, 32), mx.float32, 4, 64, 32)
+    gate, up = (random_weight(0, form, mx.float32, 4, 32, 64)[0] for form in (Affine(4, 32), DENSE))
+    down, _ = random_weight(1, Affine(8, 32), mx.float32, 4, 64, 32)
     chosen, weights = PLAIN.route(normal(2, tokens, 4), Routing("softmax", count))
     assert_twins(TARGETS["host"], "experts", normal(3, tokens, 64), (gate, up), (down,), chosen, weights)
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_run.quant.files.stored_types import BF16, F16, StoredType
-from mlx_run.quant.forms import NVFP4
+from mlx_run.quant.forms import NVFP4, Affine
 
 Array = NDArray[Any]
 
@@ -23,11 +23,11 @@ class Groups(NamedTuple):
         return self.codes.astype(np.float32) * self.scales[..., None] + self.biases[..., None]
 
 
-def widen(data: Array, kind: StoredType) -> Array:
+def widen(data: Array, stored: StoredType) -> Array:
     """Bytes of F32, F16 or BF16 numbers as float32."""
-    if kind == BF16:
+    if stored == BF16:
         return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return data.view(np.float16).astype(np.float32) if kind == F16 else data.view(np.float32)
+    return data.view(np.float16).astype(np.float32) if stored == F16 else data.view(np.float32)
 
 
 def _half(blocks: Array, offset: int) -> Array:
@@ -100,21 +100,21 @@ DECODERS: dict[str, Callable[[Array], Groups]] = {
 }
 
 
-def split_mlx_blocks(blocks: Array, kind: StoredType) -> tuple[Array, Array]:
+def split_mlx_blocks(blocks: Array, stored: StoredType) -> tuple[Array, Array]:
     """The packed codes, and the bytes of the scale and bias, of groups that MLX quantised."""
-    assert kind.form
-    size = kind.block * kind.form.bits // 8
+    assert stored.form
+    size = stored.block * stored.form.bits // 8
     return blocks[:, :size], blocks[:, size:]
 
 
-def _mlx_affine(blocks: Array, kind: StoredType) -> Groups:
-    assert kind.form and kind.scale_kind
-    packed, scaling = split_mlx_blocks(blocks, kind)
-    bits = _fields(packed, 1, 1).reshape(len(blocks), kind.block, -1)
+def _mlx_affine(blocks: Array, stored: StoredType) -> Groups:
+    assert stored.form and stored.scale_type
+    packed, scaling = split_mlx_blocks(blocks, stored)
+    bits = _fields(packed, 1, 1).reshape(len(blocks), stored.block, -1)
     codes = bits[..., 0]
-    for place in range(1, kind.form.bits):
+    for place in range(1, stored.form.bits):
         codes = codes | (bits[..., place] << place)
-    scaling = widen(scaling, kind.scale_kind)
+    scaling = widen(scaling, stored.scale_type)
     return _groups(codes, scaling[:, :1], scaling[:, 1:])
 
 
@@ -126,26 +126,28 @@ def _small_floats(exponent_bits: int, mantissa_bits: int) -> Array:
     return np.concatenate([sizes, -sizes]).astype(np.float32)
 
 
-def _mlx_floating(blocks: Array, kind: StoredType) -> Array:
+def _mlx_floating(blocks: Array, stored: StoredType) -> Array:
     """The weights of mxfp4, nvfp4 or mxfp8 groups."""
-    assert kind.form
-    packed, scales = split_mlx_blocks(blocks, kind)
-    values = _small_floats(2, 1)[_fields(packed, 4, 1)] if kind.form.bits == 4 else _small_floats(4, 3)[packed]
-    factors = _small_floats(4, 3)[scales] if kind.form == NVFP4 else np.exp2(scales.astype(np.float32) - 127)
+    assert stored.form
+    packed, scales = split_mlx_blocks(blocks, stored)
+    values = _small_floats(2, 1)[_fields(packed, 4, 1)] if stored.form.bits == 4 else _small_floats(4, 3)[packed]
+    factors = _small_floats(4, 3)[scales] if stored.form == NVFP4 else np.exp2(scales.astype(np.float32) - 127)
     return np.asarray(values * factors)
 
 
-def decode(data: Array, kind: StoredType) -> Array:
+def decode(data: Array, stored: StoredType) -> Array:
     """Bytes [n, whole blocks] as float32 weights [n, weights]."""
-    if kind.block == 1:
-        return widen(data, kind)
-    blocks = data.reshape(-1, kind.size)
-    if kind.scale_kind and kind.form:
-        weights = _mlx_affine(blocks, kind).weights() if kind.form.mode == "affine" else _mlx_floating(blocks, kind)
-    elif kind.name in DECODERS:
-        weights = DECODERS[kind.name](blocks).weights()
+    if stored.block == 1:
+        return widen(data, stored)
+    blocks = data.reshape(-1, stored.size)
+    if stored.scale_type and stored.form:
+        weights = (
+            _mlx_affine(blocks, stored).weights() if isinstance(stored.form, Affine) else _mlx_floating(blocks, stored)
+        )
+    elif stored.name in DECODERS:
+        weights = DECODERS[stored.name](blocks).weights()
     else:
         import gguf
 
-        weights = gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind.name])
+        weights = gguf.dequantize(blocks, gguf.GGMLQuantizationType[stored.name])
     return weights.reshape(len(data), -1)
