@@ -11,6 +11,7 @@ from tokenizers import Tokenizer as Backend
 # Many files type these as ordinary tokens, and then a user's "<|end|>" would end the turn.
 CONTROL_SPELLING = re.compile(
     r"<[|\uff5c][\w▁/:.-]+[|\uff5c]>|<fim[-_][a-z]+>|▁<(PRE|SUF|MID|EOT)>|<(start|end)_of_turn>|\[gMASK]|<sop>|\[PAD\d+]"
+    r"|<\|(turn|tool_response)>|<turn\|>"
 )
 # Replies are parsed by these, so they are text even where a file types them as control tokens.
 _REPLY_MARKUP = re.compile(r"</?(think|tool_call|arg_key|arg_value)>")
@@ -26,6 +27,11 @@ _ENDINGS = {
     "<|eot_id|>",
     "<|eom_id|>",
     "<end_of_turn>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
     "<\uff5cend▁of▁sentence\uff5c>",
     "▁<EOT>",
 }

@@ -1,7 +1,9 @@
-"""The tokenizer in a Hugging Face folder: tokenizer.json, or Phi-3-small's cl100k_base.tiktoken."""
+"""The tokenizer in a Hugging Face folder: tokenizer.json, the older files that it replaced, or Phi-3-small's own."""
 
+import os
 from binascii import a2b_base64
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from mlx_run.quant.files.checkpoint import read_json
 
 _NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
+_OLDER_FILES = (("tokenizer.model",), ("vocab.json", "merges.txt"))
 
 _PHI3_SMALL_SIZE = 100352
 _PHI3_SMALL_CONTROLS = {
@@ -37,6 +40,8 @@ def tokenizer_from_folder(folder: Path, model_config: Mapping[str, Any]) -> Toke
         backend = _from_json(folder / "tokenizer.json", config)
     elif (folder / "cl100k_base.tiktoken").is_file():
         backend = _from_tiktoken(folder / "cl100k_base.tiktoken")
+    elif any(all((folder / name).is_file() for name in names) for names in _OLDER_FILES):
+        backend = _through_transformers(folder)
     else:
         raise ModelFileError(f"{folder} has no tokenizer.json. Copy it there from the model's repository.")
 
@@ -44,7 +49,8 @@ def tokenizer_from_folder(folder: Path, model_config: Mapping[str, Any]) -> Toke
     automatic_bos = _post_processor_bos(backend)
     if bos := automatic_bos or _spelling(backend, model_config.get("bos_token_id")):
         named.setdefault("bos_token", bos)
-    add_bos = config.get("add_bos_token")
+    # Gemma needs its BOS, which some of its folders do not ask for.
+    add_bos = str(model_config.get("model_type")).startswith("gemma") or config.get("add_bos_token")
     sources = (model_config, model_config.get("text_config") or {}, _optional_json(folder / "generation_config.json"))
     return Tokenizer(
         backend,
@@ -61,17 +67,47 @@ def _optional_json(path: Path) -> dict[str, Any]:
 
 def _from_json(path: Path, config: Mapping[str, Any]) -> Backend:
     try:
-        backend: Backend = Backend.from_str(path.read_text("utf-8-sig"))
+        text = path.read_text("utf-8-sig")
+        with _panics_as_errors():
+            backend: Backend = Backend.from_str(text)
+            backend.no_padding()
+            backend.no_truncation()
+            backend.encode("A trial: 1 café.\n")  # some faults show only in use
     except Exception:
         read_json(path)  # names the cause, if it is the file and not its meaning
         raise
-    backend.no_padding()
-    backend.no_truncation()
     # Fine-tunes often list their new tokens only here.
     listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
     for token_id, token in listed:
         if backend.id_to_token(int(token_id)) is None and int(token_id) == backend.get_vocab_size():
             backend.add_tokens([AddedToken(token["content"], **{flag: token.get(flag, False) for flag in _FLAGS})])
+    return backend
+
+
+@contextmanager
+def _panics_as_errors() -> Iterator[None]:
+    """Rust reports a panic on standard error by itself, and then raises what is no `Exception`."""
+    kept = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # the class cannot be imported
+            raise
+        raise ValueError(f"tokenizer.json cannot be used: {error}") from None
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
+
+
+def _through_transformers(folder: Path) -> Backend:
+    """The older files leave much unsaid that only their tokenizer's class knows. This import takes a second."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from transformers import AutoTokenizer
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    backend: Backend = tokenizer.backend_tokenizer
     return backend
 
 

@@ -1,5 +1,6 @@
 """The tokenizer in a GGUF file's metadata."""
 
+import re
 from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any
@@ -8,9 +9,17 @@ import numpy as np
 from tokenizers import AddedToken
 
 from mlx_run.app.text.control import CONTROL_SPELLING
-from mlx_run.app.text.splits import splitting_named
+from mlx_run.app.text.splits import splitting_named, unnamed_splitting
 from mlx_run.app.text.tokenizer import Tokenizer
-from mlx_run.app.text.vocabulary import Merges, byte_level, every_split, numbered, sentencepiece, to_alphabet
+from mlx_run.app.text.vocabulary import (
+    SPACE_MARK,
+    Merges,
+    byte_level,
+    every_split,
+    numbered,
+    sentencepiece,
+    to_alphabet,
+)
 from mlx_run.errors import UnsupportedError
 
 
@@ -27,20 +36,28 @@ _PREFIX = "tokenizer.ggml."
 _NAMES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SENTENCEPIECE_DEFAULTS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "add_bos_token": True}
 _KEEP_WHITESPACE = ("<s>", "<unk>", "<|endoftext|>")
+# Gemma's SentencePiece takes these whole, before any merge. Ollama's files type them as ordinary tokens.
+_GEMMA_WHOLES = re.compile(rf"{SPACE_MARK}{{2,}}|\n+|\t+|</?[a-z]\w*>")
 
 
 def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     keys = {key.removeprefix(_PREFIX): metadata[key] for key in metadata if key.startswith(_PREFIX)}
     kind, architecture = metadata[_PREFIX + "model"], metadata.get("general.architecture")
-    if kind not in ("llama", "gpt2"):
+    if kind not in ("llama", "gemma4", "gpt2"):
         raise UnsupportedError(
             f"This file's tokenizer, {kind!r:.60}, is neither SentencePiece nor byte-level BPE. "
             "Use the model's safetensors form."
         )
     tokens = list(metadata[_PREFIX + "tokens"])
+    if keys.get("pre") == "gemma4":  # Ollama calls it "llama", with dummies for scores
+        kind = "gemma4"
     if kind == "llama":
         keys = _SENTENCEPIECE_DEFAULTS | keys
     types = _token_types(tokens, keys)
+    if str(architecture).startswith("gemma"):  # whatever a file omits or says
+        keys |= {"add_space_prefix": False, "add_bos_token": True}
+        if kind == "llama":
+            _retype_gemma_wholes(tokens, types)
     if kind == "gpt2" and "\udc80" in tokens:  # before October 2023, tokens were stored as raw bytes
         tokens = [
             to_alphabet(token.encode(errors="surrogateescape")) if is_normal else token
@@ -56,8 +73,12 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         add_space = keys.get("add_space_prefix", True)
         merges = every_split(wholes, vocabulary)
         backend = sentencepiece(vocabulary, merges, unknown=named.get("unk_token"), add_space=add_space)
+    elif kind == "gemma4":
+        keys.setdefault("add_bos_token", True)
+        backend = sentencepiece(vocabulary, _stored_merges(metadata), unknown=named.get("unk_token"), add_space=False)
     else:
-        splitting = splitting_named(keys.get("pre") or ("starcoder" if architecture == "starcoder" else "default"))
+        is_named = keys.get("pre", "") not in ("", "default")
+        splitting = splitting_named(keys["pre"] if is_named else unnamed_splitting(vocabulary, architecture))
         keys.setdefault("add_bos_token", splitting.add_bos)
         backend = byte_level(vocabulary, _stored_merges(metadata), splitting)
 
@@ -103,6 +124,12 @@ def _token_types(tokens: list[str], keys: Mapping[str, Any]) -> np.ndarray:
         if text.endswith((">", "]")) and (token in declared or CONTROL_SPELLING.fullmatch(text)):
             types[token] = TokenType.CONTROL
     return types
+
+
+def _retype_gemma_wholes(tokens: list[str], types: np.ndarray) -> None:
+    for token, text in enumerate(tokens):
+        if _GEMMA_WHOLES.fullmatch(text) and types[token] == TokenType.NORMAL:
+            tokens[token], types[token] = text.replace(SPACE_MARK, " "), TokenType.USER_DEFINED
 
 
 def _vocabulary(tokens: list[str], types: np.ndarray) -> dict[str, int]:

@@ -9,10 +9,12 @@ from support.vocabularies import (
     CHATML,
     CORPUS,
     PHI,
+    byte_level,
     byte_level_keys,
     chatml_backend,
     from_gguf,
     load,
+    pieces,
     sentencepiece_keys,
     spelled,
     texts,
@@ -136,6 +138,48 @@ def test_where_templates_are_found(tmp_path):
 def test_a_damaged_folder_gives_one_line(tmp_path, files, cause):
     with pytest.raises(ModelFileError, match=rf"\A.*{cause}.*\Z"):
         load(write_folder(tmp_path, files=files))
+
+
+ONLY_SECOND_TEXT = [{"Sequence": {"id": "B", "type_id": 0}}]
+UNDEFINED_TOKEN = [{"SpecialToken": {"id": "x", "type_id": 0}}]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"normalizer": {"type": "Precompiled", "precompiled_charsmap": table}} for table in (None, "AAAA", "AAAAAAAA")]
+    + [{"pre_tokenizer": {"type": "FixedLength", "length": 0}}]
+    + [
+        {"post_processor": {"type": "TemplateProcessing", "single": parts, "pair": parts, "special_tokens": {}}}
+        for parts in (ONLY_SECOND_TEXT, UNDEFINED_TOKEN)
+    ],
+)
+def test_a_part_that_makes_the_library_panic_gives_one_line(tmp_path, capfd, change):
+    text = json.dumps(json.loads(chatml_backend().to_str()) | change)
+    with pytest.raises(ModelFileError, match=r"\A.*damaged.*tokenizer.json.*\Z"):
+        load(write_folder(tmp_path, files={"tokenizer.json": text}))
+    assert capfd.readouterr().err == ""
+
+
+SAMPLE = "def dumps(obj,  indent=1024):\n\treturn 'naïve 日本'"
+
+
+def test_a_folder_with_only_a_sentencepiece_model(tmp_path):
+    write_folder(tmp_path, tokenizer_class="LlamaTokenizer", add_bos_token=True, bos_token="<s>")
+    (tmp_path / "tokenizer.model").write_bytes(pieces().serialized_model_proto())
+    tokenizer = load(tmp_path)
+    for text in (SAMPLE, *map(str.lstrip, CORPUS[:200])):  # transformers folds a leading space into the prefix
+        assert tokenizer.encode_prompt(text) == pieces().encode(text, add_bos=True)
+        assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_a_folder_with_only_a_vocabulary_and_merges(tmp_path):
+    byte_level().model.save(str(write_folder(tmp_path, tokenizer_class="GPT2Tokenizer")))
+    assert load(tmp_path).encode(SAMPLE) == byte_level().encode(SAMPLE).ids
+
+
+def test_gemma_gets_its_bos_unasked(tmp_path):
+    write_folder(tmp_path, chatml_backend(), config={"model_type": "gemma4"}, bos_token="<|endoftext|>")
+    assert spelled(load(tmp_path), load(tmp_path).encode_prompt("a")) == ["<|endoftext|>", "a"]
 
 
 def test_an_unknown_decoder_is_named(tmp_path):

@@ -18,7 +18,7 @@ from support.vocabularies import (
 from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from mlx_run.app.text.splits import splitting_named
+from mlx_run.app.text.splits import splitting_named, unnamed_splitting
 from mlx_run.app.text.tokenizer import MAX_CHARACTERS
 from mlx_run.app.text.vocabulary import byte_level as build_byte_level
 from mlx_run.errors import ContextOverflowError, InputError, ModelFileError, UnsupportedError
@@ -64,6 +64,11 @@ def test_a_trained_vocabulary_equals_its_tokenizer_json(tmp_path, trained_folder
         ("llama-bpe", "HelloWorld|'S| |123|45|(a|)/\n\n| | b"),
         ("glm4", "HelloWorld|'S| |123|45|(a|)/\n\n| | b"),
         ("qwen2", "HelloWorld|'S| |1|2|3|4|5|(a|)/\n\n| | b"),
+        ("qwen35", "He\u0301llo|'S| |1|2|(a|)/\n\n| | b"),
+        ("falcon", "HelloWorld|'|S| |123|45|(|a|)/`|\n\n | b"),
+        ("deepseek-coder", "HelloWorld|'|S| |1|2|(|a|)/|\n|\n| | b"),
+        ("deepseek-llm", "HelloWorld|'|S| |12345|(|a|)/|\n|\n| | b|日本"),
+        ("deepseek-v3", "HelloWorld|'S| |123|45|(a|)/\n\n| | b|日本"),
         ("gpt-4o", "Hello|World'S| |123|45|(a|)/\n\n| | b"),
         ("tekken", "Hello|World|'S| |1|2|3|4|5|(a|)/\n\n| | b"),
     ],
@@ -72,6 +77,38 @@ def test_each_pre_tokenizer_cuts_its_own_way(pre, words):
     text = words.replace("|", "")
     cuts = build_byte_level({}, [], splitting_named(pre)).pre_tokenizer.pre_tokenize_str(text)
     assert "|".join(text[start:end] for _, (start, end) in cuts) == words
+
+
+@pytest.mark.parametrize("pre", [None, "default"])
+@pytest.mark.parametrize(("architecture", "meant"), [("gptoss", "gpt-4o"), ("mistral3", "tekken"), ("qwen3", "qwen2")])
+def test_an_unnamed_pre_tokenizer_follows_from_the_architecture(tmp_path, pre, architecture, meant):
+    text = "\n".join(CORPUS)
+    unnamed = from_gguf(tmp_path, byte_level_keys(), architecture=architecture, pre=pre).encode(text)
+    assert unnamed == from_gguf(tmp_path, byte_level_keys(), pre=meant).encode(text)
+    assert unnamed != from_gguf(tmp_path, byte_level_keys(), pre=pre).encode(text)
+
+
+def test_an_unnamed_pre_tokenizer_follows_from_a_telling_token():
+    assert unnamed_splitting({"<|begin_of_text|>": 128000}, "llama") == "llama-bpe"
+    assert unnamed_splitting({"<|begin_of_text|>": 5}, "llama") == "default"
+
+
+@pytest.mark.parametrize(("kind", "space"), [(1, "▁"), (4, " ")], ids=["ollama", "llama.cpp"])
+def test_gemma_has_no_space_prefix_and_takes_runs_whole(tmp_path, kind, space):
+    keys = sentencepiece_keys({"\n\n\n": kind, space * 40: kind, "<table>": kind})
+    tokenizer = from_gguf(tmp_path, keys, architecture="gemma3")
+    runs = ["\n\n\n", " " * 40, "<table>"]
+    assert spelled(tokenizer, tokenizer.encode_prompt("a" + "".join(runs))) == ["<s>", "a", *runs]
+
+
+@pytest.mark.parametrize("names", [{"model": "gemma4"}, {"model": "llama", "pre": "gemma4"}])
+def test_gemma_4_goes_by_its_merges_and_stops_at_its_own_tokens(tmp_path, names):
+    tokens = ["<unk>", "<bos>", "<turn|>", "<|tool_response>", "<0x21>", "a", "b", "▁", "ab", "▁a"]
+    keys = {"tokens": tokens, "merges": ["▁ a", "a b"], "scores": [0.0] * 8 + [9.0, 1.0], "bos_token_id": 1}
+    tokenizer = from_gguf(tmp_path, keys | names, architecture="gemma4")
+    assert tokenizer.encode_prompt("ab ab!") == [1, 8, 9, 6, 4]
+    assert tokenizer.decode([8, 9, 6, 4]) == "ab ab!"
+    assert tokenizer.stop_ids == {2, 3}
 
 
 @pytest.mark.parametrize(("pre", "whole"), [("glm4", True), ("llama-bpe", True), ("qwen2", False)])
