@@ -1,5 +1,5 @@
 // Runs a kernel's threads as fibers, one threadgroup at a time, and watches every access to memory.
-// Kernels are compiled with the thread and bounds sanitisers; the hooks that those call are defined here.
+// Kernels are compiled with the thread, bounds, alignment and shift sanitisers; the hooks that those call are defined here.
 
 #include <setjmp.h>
 #include <sys/mman.h>
@@ -45,6 +45,8 @@ struct Fiber {
   State state;
   int line, request;
   double value;
+  unsigned from_lane;
+  float left[2], right[2], sum[2];
 };
 
 char* arena;
@@ -169,12 +171,38 @@ void reduce(unsigned first, unsigned end) {
   for (unsigned lane = first; lane < end; lane++) fibers[lane].value = values[0];
 }
 
+void shuffle(unsigned first, unsigned end) {
+  double values[LANES];
+  for (unsigned lane = first; lane < end; lane++) values[lane - first] = fibers[lane].value;
+  for (thread = first; thread < int(end); thread++) {
+    Fiber& fiber = fibers[thread];
+    if (fiber.from_lane >= end - first) fail("shuffle from lane %u", fiber.from_lane);
+    fiber.value = values[fiber.from_lane];
+  }
+}
+
+// The lane that holds an element of a SIMD group's matrix, as MLX's own kernels assume. Its bits interleave both.
+unsigned holder(unsigned row, unsigned column) {
+  return (column >> 1 & 1) | (row & 3) << 1 | (column >> 2) << 3 | (row >> 2) << 4;
+}
+
+void multiply(unsigned first, unsigned end) {
+  if (end - first != LANES) fail("a matrix product in part of a SIMD group");
+  Fiber* lanes = fibers + first;
+  for (unsigned row = 0; row < 8; row++)
+    for (unsigned column = 0; column < 8; column++)
+      for (unsigned k = 0; k < 8; k++)
+        lanes[holder(row, column)].sum[column % 2] +=
+            lanes[holder(row, k)].left[k % 2] * lanes[holder(k, column)].right[column % 2];
+}
+
 void run_simd_group(unsigned first, unsigned end) {
   for (;;) {
     for (thread = first; thread < int(end); thread++) resume_fiber();
     require_together(first, end);
     if (fibers[first].state != AT_SIMD) return;
-    reduce(first, end);
+    const int request = fibers[first].request;
+    (request == SIMD_MULTIPLY ? multiply : request == SIMD_SHUFFLE ? shuffle : reduce)(first, end);
   }
 }
 
@@ -250,6 +278,20 @@ void* emulator_threadgroup_memory(const char* name, size_t bytes, size_t item) {
 double emulator_simd(int operation, int line, double value) { return wait_for_others(AT_SIMD, operation, line, value); }
 void emulator_barrier(int orders, int line) { wait_for_others(AT_BARRIER, orders, line, 0); }
 
+unsigned emulator_lane() { return thread % LANES; }
+
+double emulator_shuffle(int line, double value, unsigned from_lane) {
+  fibers[thread].from_lane = from_lane;
+  return emulator_simd(SIMD_SHUFFLE, line, value);
+}
+
+void emulator_multiply(int line, float* result, const float* left, const float* right, const float* addend) {
+  Fiber& fiber = fibers[thread];
+  std::copy_n(left, 2, fiber.left), std::copy_n(right, 2, fiber.right), std::copy_n(addend, 2, fiber.sum);
+  emulator_simd(SIMD_MULTIPLY, line, 0);
+  std::copy_n(fiber.sum, 2, result);
+}
+
 #define HOOKS(bytes)                                                     \
   void __tsan_read##bytes(void* address) { touch(address, bytes, false); } \
   void __tsan_write##bytes(void* address) { touch(address, bytes, true); }
@@ -258,4 +300,6 @@ void __tsan_read_range(void* address, size_t bytes) { touch(address, bytes, fals
 void __tsan_write_range(void* address, size_t bytes) { touch(address, bytes, true); }
 void __tsan_init() {}
 void __ubsan_handle_out_of_bounds(void*, long index) { fail("out of bounds: element %ld of an array", index); }
+void __ubsan_handle_type_mismatch_v1(void*, void*) { fail("misaligned %s", "access"); }
+void __ubsan_handle_shift_out_of_bounds(void*, long, long places) { fail("shift by %ld", places); }
 }

@@ -12,7 +12,8 @@ from pathlib import Path
 HERE = Path(__file__).parent
 COMPILERS = ("g++", "clang")
 # Metal is C++14. A local that is read before it is set holds -1.7e38, which no comparison overlooks.
-INSTRUMENT = """g++ -c -fPIC -x c++ -std=c++14 -O0 -Werror -fsanitize=thread,bounds -fsingle-precision-constant
+INSTRUMENT = """g++ -c -fPIC -x c++ -std=c++14 -O0 -Werror -fsingle-precision-constant
+    -fsanitize=thread,bounds,alignment,shift-exponent
     --param tsan-instrument-func-entry-exit=0 -ftrivial-auto-var-init=pattern -fno-exceptions -fno-gnu-unique
     -include metal_for_gcc.h -"""
 SYNTAX = """clang -fsyntax-only --target=spir64 -xcl -cl-std=clc++2021 -cl-no-stdinc -Xclang -cl-ext=-all,+cl_khr_fp16
