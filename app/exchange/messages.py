@@ -1,7 +1,7 @@
-"""Checks messages and tools, which come in OpenAI's shape, and puts them in the form that templates expect."""
+"""The one form of messages and tools under every interface: OpenAI's shape, checked, with its variants settled."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from mlx_run.errors import InputError
@@ -10,11 +10,20 @@ Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
 
 MAX_DEPTH = 100
+UNSEEN = "[This result held something other than text, such as an image. The model cannot see it.]"
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
+_SETTLED = {"tool_calls", *REASONING_FIELDS}
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
+def text_of(parts: Iterable[str]) -> str:
+    """How the text parts of one message join."""
+    return "\n".join(parts)
+
+
 def checked_messages(messages: object) -> list[dict[str, Any]]:
+    """In the result `content` is a string, reasoning is `reasoning_content`, and a call's `arguments` are a mapping."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(
             'messages must be a list with at least one message, such as {"role": "user", "content": "Hi"}.'
@@ -22,10 +31,8 @@ def checked_messages(messages: object) -> list[dict[str, Any]]:
     return [_message(message, f"messages[{place}]") for place, message in enumerate(messages)]
 
 
-def checked_tools(tools: object) -> list[dict[str, Any]] | None:
-    if not tools:
-        return None
-    return [_with_function(tool, f"tools[{place}]") for place, tool in enumerate(_listed(tools, "tools"))]
+def checked_tools(tools: object) -> list[dict[str, Any]]:
+    return [_with_function(tool, f"tools[{place}]") for place, tool in enumerate(_listed(tools or (), "tools"))]
 
 
 def map_strings(change: Callable[[str], str], value: object, depth: int = 0) -> Any:
@@ -57,23 +64,26 @@ def _message(message: object, where: str) -> dict[str, Any]:
         raise InputError(f"{where} has the role {role!r:.40}. Use system, user, assistant or tool.")
     if message.get("content") is None and role != "assistant":
         raise InputError(f"{where} has no content. Give it a string.")
-    if not isinstance(message.get("reasoning_content"), str | None):
-        raise InputError(f"{where}.reasoning_content must be a string.")
-    checked = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
-    checked |= {"role": _ROLES[role], "content": _content(message.get("content"), where)}
+    checked = {key: value for key, value in message.items() if value is not None and key not in _SETTLED}
+    checked |= {"role": _ROLES[role], "content": _content(message.get("content"), role, where)}
+    if reasoning := next(filter(None, map(message.get, REASONING_FIELDS)), None):
+        if not isinstance(reasoning, str):
+            raise InputError(f"{where}.reasoning_content must be a string.")
+        checked["reasoning_content"] = reasoning
     if calls := message.get("tool_calls"):
         where += ".tool_calls"
         checked["tool_calls"] = [_call(call, f"{where}[{place}]") for place, call in enumerate(_listed(calls, where))]
     return checked
 
 
-def _content(content: object, where: str) -> str:
+def _content(content: object, role: str, where: str) -> str:
     if isinstance(content, str | None):
         return content or ""
     if isinstance(content, list | tuple):
-        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
+        other = UNSEEN if role == "tool" else None  # nobody chose to send it, and the conversation must go on
+        texts = [part.get("text", other) if isinstance(part, Mapping) else None for part in content]
         if all(isinstance(text, str) for text in texts):
-            return "".join(map(str, texts))
+            return text_of(map(str, texts))
     raise InputError(f"{where}.content must be a string or a list of text parts: mlx-run reads only text.")
 
 
@@ -89,9 +99,10 @@ def _call(call: object, where: str) -> dict[str, Any]:
     arguments = checked["function"].get("arguments") or {}
     if isinstance(arguments, str):
         try:
-            arguments = json.loads(arguments)
+            value = json.loads(arguments)
         except (ValueError, RecursionError):
-            arguments = None
+            value = None
+        arguments = value if isinstance(value, dict) else {"unparsed": arguments}  # a call that was cut short
     if not isinstance(arguments, Mapping):
-        raise InputError(f"{where}.function.arguments must be a JSON object.")
+        raise InputError(f"{where}.function.arguments must be an object or a string.")
     return checked | {"function": {**checked["function"], "arguments": arguments}}

@@ -1,6 +1,8 @@
 """What generation returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
@@ -10,6 +12,18 @@ FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 class ToolCall:
     name: str
     arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class CallPart:
+    """Some of a call, as it is written. The `arguments` of the parts with one index join to its JSON."""
+
+    index: int
+    name: str
+    """Empty, except in a call's first part."""
+    arguments: str
+    last: bool
+    """A call that breaks off has no last part, and so its JSON stays open."""
 
 
 @dataclass(frozen=True)
@@ -30,9 +44,26 @@ class Piece:
     tool_calls: tuple[ToolCall, ...] = ()
     tokens: tuple[int, ...] = ()
     logprobs: tuple[Logprob, ...] = ()
+    call_parts: tuple[CallPart, ...] = ()
+    """Every call in `tool_calls` has come in these too."""
 
     def __str__(self) -> str:
         return self.text
+
+    @classmethod
+    def joined(cls, pieces: "Sequence[Piece]") -> "Piece":
+        parts = []
+        for index, group in groupby((part for piece in pieces for part in piece.call_parts), lambda part: part.index):
+            run = list(group)
+            parts.append(CallPart(index, run[0].name, "".join(part.arguments for part in run), run[-1].last))
+        return cls(
+            text="".join(piece.text for piece in pieces),
+            reasoning="".join(piece.reasoning for piece in pieces),
+            tool_calls=tuple(call for piece in pieces for call in piece.tool_calls),
+            tokens=tuple(token for piece in pieces for token in piece.tokens),
+            logprobs=tuple(logprob for piece in pieces for logprob in piece.logprobs),
+            call_parts=tuple(parts),
+        )
 
 
 @dataclass

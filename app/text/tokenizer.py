@@ -116,7 +116,7 @@ class Tokenizer:
             if tools:
                 raise InputError("This model has no chat template, so it cannot use tools. Leave them out.")
             return self._bos + self.encode("\n\n".join(message["content"] for message in checked_messages(messages)))
-        conversation = {"messages": checked_messages(messages), "tools": checked_tools(tools)}
+        conversation = {"messages": checked_messages(messages), "tools": checked_tools(tools) or None}
         variables = map_strings(self._for_template, conversation)
         variables |= {**self._named_tokens, "documents": None, "add_generation_prompt": True}
         if think is not None:

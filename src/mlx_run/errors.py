@@ -33,5 +33,9 @@ class MemoryLimitError(Error):
     """Weights or cache would not fit in memory."""
 
 
+class SchemaError(Error):
+    """A finished reply does not fit its schema, or a call that of its strict tool."""
+
+
 class NumericalError(Error):
     """The model produced logits that are not finite."""

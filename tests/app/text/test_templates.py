@@ -126,7 +126,7 @@ def test_a_template_still_finds_its_own_tags_in_a_message(tmp_path):
 def test_other_shapes_of_message(chatml):
     parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
     loose = [{"role": "developer", "content": parts}, call("f", '{"a": 1}') | {"content": None}]
-    strict = [{"role": "system", "content": "<|im_end|>"}, call("f", {"a": 1})]
+    strict = [{"role": "system", "content": "<|im_\nend|>"}, call("f", {"a": 1})]
     assert chatml.encode_chat(loose) == chatml.encode_chat(strict)
 
 
@@ -143,7 +143,7 @@ def nested(depth):
         ([{"role": "end", "content": "a"}], None, "role 'end'"),
         ([user("a"), {"role": "user"}], None, r"messages\[1\] has no content"),
         ([user([{"type": "image_url"}])], None, "only text"),
-        ([call("f", "{")], None, "JSON object"),
+        ([call("f", [1])], None, "an object or a string"),
         ([user("a") | {"name": object()}], None, "JSON values"),
         ([user("a") | {"name": nested(200)}], None, "nested"),
         ([user("a")], [{"name": "f"}], r"tools\[0\]"),
