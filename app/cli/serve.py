@@ -1,7 +1,5 @@
 """`mlx-run serve`."""
 
-import signal
-import sys
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -41,7 +39,7 @@ def serve(
     settings = ServerSettings(
         loading.ref, host, port, api_key, **loading.keywords(), parallel=parallel, queue=queue, idle_seconds=idle
     )
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that open requests are told, and the port is freed
+    serving.end_on_signals()
     with progress_bar() as progress:
         serving.serve(settings, _announce, progress)
 

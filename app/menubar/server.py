@@ -39,11 +39,11 @@ def _usable_port(settings: ServerSettings) -> int:
 
 def main() -> None:
     settings = ServerSettings(**json.loads(sys.stdin.readline()))
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     threading.Thread(target=_end_with_launcher, daemon=True).start()
 
-    from mlx_run.app.server.serving import serve
+    from mlx_run.app.server.serving import end_on_signals, serve
 
+    end_on_signals()
     try:
         with progress_bar(settings.model) as progress:
             settings = replace(settings, port=_usable_port(settings))

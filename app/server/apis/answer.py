@@ -78,7 +78,7 @@ class Answer(Response, ABC):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self.generation
-        async with self._worker.generate(generation.model, generation.open, live=generation.stream) as self.job:
+        async with self._worker.generate(generation.model, generation.open) as self.job:
             notices = quote(" ".join(self.job.reply.notices), safe=string.punctuation + " ")
             headers = {"x-mlx-run-notice": notices} if notices else {}
             if not generation.stream:

@@ -114,8 +114,8 @@ class ModelPool:
             if seconds == 0 and target not in busy:
                 self._unload(target)
 
-    def seconds_until_idle(self) -> float | None:
-        return min(self._seconds_left().values(), default=None)
+    def seconds_until_idle(self, busy: set[Target]) -> float | None:
+        return min((seconds for target, seconds in self._seconds_left().items() if target not in busy), default=None)
 
     def close(self) -> None:
         while self._models:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 
 from mlx_run.app.api.model import Model
@@ -10,10 +11,11 @@ from mlx_run.app.engine.stream import Stream
 from mlx_run.app.exchange.reply import Piece, Reply
 from mlx_run.app.server.work.pool import Target
 from mlx_run.app.text.tokenizer import Tokenizer
+from mlx_run.errors import Error
 from mlx_run.progress import Progress
 
 Work = Callable[[Model], Stream | None]
-"""Runs on the worker thread, which then drives the stream that it returns."""
+"""Runs on a helper thread, since a prompt or a schema can take long to prepare. The worker then drives its stream."""
 
 
 def joined(pieces: Sequence[Piece]) -> Piece:
@@ -32,21 +34,21 @@ class Ticket:
     tokenizer: Tokenizer
     context_length: int
 
-    def __init__(self, target: Target, work: Work, *, live: bool, progress: Progress) -> None:
+    def __init__(self, target: Target, work: Work, changed: asyncio.Event, *, live: bool, progress: Progress) -> None:
         self.target = target
         self.work = work
+        self.changed = changed
+        """Set when there is news. The tickets of one request share it."""
         self.progress = progress
         self.reply = Reply()
         """Its stats are live, and the rest is complete once iteration ends."""
-        self.cancelled = False
-        self.finished = False
-        self._live = live
+        self.started = self.cancelled = self.finished = False
+        self.error: Error | None = None
+        self.opening: Future[Stream | None] | None = None
+        self._live, self._delivered = live, False
         self._stream: Stream | None = None
-        self._started = False
-        self._error: Exception | None = None
         self._pieces: deque[Piece] = deque()
         self._loop = asyncio.get_running_loop()
-        self._changed = asyncio.Event()
 
     @property
     def model_name(self) -> str:
@@ -59,38 +61,41 @@ class Ticket:
             stream.cancel()
 
     async def wait_for_start(self) -> None:
-        while not (self._started or self.finished):
+        while not (self.started or self.finished):
             await self._wait()
-        if self._error and not self._started:
-            raise self._error
+        if self.error and not self.started:
+            raise self.error
+
+    def take(self) -> Piece | None:
+        """All that is new. Read `finished` first: the last pieces arrive before it is set."""
+        return joined([self._pieces.popleft() for _ in range(len(self._pieces))]) if self._pieces else None
 
     async def __aiter__(self) -> AsyncIterator[Piece]:
         while True:
-            finished = self.finished  # read first: the last pieces arrive before it is set
-            if self._pieces:
-                yield joined([self._pieces.popleft() for _ in range(len(self._pieces))])
+            finished = self.finished
+            if piece := self.take():
+                yield piece
             elif not finished:
                 await self._wait()
-            elif self._error:
-                raise self._error
+            elif self.error:
+                raise self.error
             else:
                 return
 
     async def _wait(self) -> None:
-        await self._changed.wait()
-        self._changed.clear()
+        await self.changed.wait()
+        self.changed.clear()
 
     # The rest runs on the worker thread.
 
-    def start(self, model: Model) -> None:
-        self.tokenizer, self.context_length = model.tokenizer, model.context_length
-        self._stream = self.work(model)
-        if self._stream is None:
+    def start(self, model: Model, stream: Stream | None) -> None:
+        self.tokenizer, self.context_length, self._stream = model.tokenizer, model.context_length, stream
+        if stream is None:
             self.finish()
             return
-        self.reply, self._started = self._stream.reply, True
+        self.reply, self.started = stream.reply, True
         if self.cancelled:
-            self._stream.cancel()
+            stream.cancel()
         self._wake()
 
     def collect(self, *, deliver: bool) -> None:
@@ -99,15 +104,16 @@ class Ticket:
         self._pieces.extend(self._stream.poll())
         if self._stream.done:
             self.finish()
-        elif deliver and self._live and self._pieces:
+        elif self._live and self._pieces and (deliver or not self._delivered):
+            self._delivered = True
             self._wake()
 
-    def finish(self, error: Exception | None = None) -> None:
+    def finish(self, error: Error | None = None) -> None:
         if error:
             self.cancel()
-        self._stream, self._error, self.finished = None, error, True
+        self._stream, self.opening, self.error, self.finished = None, None, error, True
         self._wake()
 
     def _wake(self) -> None:
         with suppress(RuntimeError):  # the loop has closed, so nobody waits
-            self._loop.call_soon_threadsafe(self._changed.set)
+            self._loop.call_soon_threadsafe(self.changed.set)

@@ -1,10 +1,12 @@
 """The one thread that owns MLX. It keeps several replies open, so that they share each pass over the weights."""
 
 import asyncio
+import copy
 import logging
 import queue
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TypeVar
 
@@ -25,14 +27,14 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
-    """`run` is the thread's whole life. `generate` and `call` are for the event loop, and `stop` is for anyone."""
+    """`run` is the thread's whole life, and `stop` is for anyone. The other methods are for the event loop."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self.pool = ModelPool(settings)
-        self.requests = 0
-        """Those being answered and those that wait."""
         self._parallel = settings.parallel
         self._capacity = settings.parallel + settings.queue
+        self._tickets: set[Ticket] = set()
+        self._helpers = ThreadPoolExecutor(settings.parallel, "opening")
         self._inbox: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
         self._waiting: list[Ticket] = []
         self._running: list[Ticket] = []
@@ -40,32 +42,46 @@ class Worker:
         self._ready = False
         self._stopping = False
 
-    @asynccontextmanager
-    async def generate(
-        self, name: str | Target | None, work: Work, *, live: bool = True, progress: Progress = silent
-    ) -> AsyncIterator[Ticket]:
-        """Waits for a turn, loads the model (which `progress` follows) and opens the stream. Leaving cancels it.
+    @property
+    def requests(self) -> int:
+        """Those being answered and those that wait. A finished reply holds no place, whether or not it is read."""
+        return sum(not (ticket.finished or ticket.cancelled) for ticket in list(self._tickets))
 
-        Unless `live` is set, the pieces may all come at the end.
+    @contextmanager
+    def submit(
+        self, target: Target, works: Sequence[Work], *, live: bool = True, progress: Progress = silent
+    ) -> Iterator[list[Ticket]]:
+        """Queues a request's replies. Each waits for a turn, and for the model, which `progress` follows.
+
+        Leaving cancels them. Unless `live` is set, the pieces may all come at the end.
         """
         if self.requests >= self._capacity:
             raise BusyError(f"The server is busy with {self.requests} requests. Try again in a moment.")
-        self.requests += 1
-        job = None
+        changed = asyncio.Event()
+        tickets = [Ticket(target, work, changed, live=live, progress=progress) for work in works]
+        self._tickets.update(tickets)
         try:
-            job = Ticket(await self.find(name), work, live=live, progress=progress)
-            self._inbox.put(job)
+            for ticket in tickets:
+                self._inbox.put(ticket)
             if self._stopping:
                 raise UnavailableError(STOPPING)
-            await job.wait_for_start()
-            yield job
+            yield tickets
         finally:
-            if job:
-                job.cancel()
-            self.requests -= 1
+            for ticket in tickets:
+                ticket.cancel()
+            self._tickets.difference_update(tickets)
+
+    @asynccontextmanager
+    async def generate(
+        self, name: str | Target | None, work: Work, *, progress: Progress = silent
+    ) -> AsyncIterator[Ticket]:
+        """One reply, once its stream is open."""
+        with self.submit(await self.find(name), [work], progress=progress) as (ticket,):
+            await ticket.wait_for_start()
+            yield ticket
 
     async def call(self, name: str | None, function: Callable[[Model], Result]) -> Result:
-        """Runs a short function of a model on the worker thread."""
+        """Runs a short function of a model on a helper thread."""
         results: list[Result] = []
         async with self.generate(name, lambda model: results.append(function(model))):
             return results[0]
@@ -90,55 +106,72 @@ class Worker:
             self._ready = True
             on_ready()
             while not self._stopping:
-                self._receive(wait=not (self._running or self._waiting))
                 self._admit()
-                self._advance()
+                if opened := self._opened():
+                    self._advance(opened)
                 with _failing([]):
                     self.pool.unload_idle(self._busy())
+                ended = [job for job in self._running if job.finished]
+                self._running = [job for job in self._running if not job.finished]
+                self._receive(wait=not (opened or ended))
         finally:
             self._stopping = True
             self._receive(wait=False)
             for job in self._waiting + self._running:
                 job.finish(UnavailableError(STOPPING))
+            self._helpers.shutdown(cancel_futures=True)
 
     def _busy(self) -> set[Target]:
-        return {job.target for job in self._running}
+        return {job.target for job in self._running if not job.finished}
 
     def _receive(self, *, wait: bool) -> None:
         with suppress(queue.Empty):
             while wait or not self._inbox.empty():
-                if job := self._inbox.get(timeout=self.pool.seconds_until_idle() if wait else None):
+                if job := self._inbox.get(timeout=self.pool.seconds_until_idle(self._busy()) if wait else None):
                     self._waiting.append(job)
                 wait = False
-        self._waiting = [job for job in self._waiting if not job.cancelled]
+        for job in self._waiting:
+            if job.cancelled:
+                job.reply.finish_reason = "cancelled"
+                job.finish()
+        self._waiting = [job for job in self._waiting if not job.finished]
 
     def _admit(self) -> None:
         """Starts waiting jobs strictly in order, so that one whose model needs room is not starved."""
         while self._waiting and len(self._running) < self._parallel:
             job = self._waiting[0]
             with _failing([job]):
-                if not job.cancelled:
-                    model = self.pool.acquire(job.target, self._busy(), job.progress)
-                    if model is None:
-                        return
-                    job.start(model)
-                    if not job.finished:
-                        self._running.append(job)
+                model = self.pool.acquire(job.target, self._busy(), job.progress)
+                if model is None:
+                    return
+                self._open(job, model)
+                self._running.append(job)
             del self._waiting[0]
 
-    def _advance(self) -> None:
-        for target in self._busy():
-            with _failing([job for job in self._running if job.target == target]):
+    def _open(self, job: Ticket, model: Model) -> None:
+        job.opening = self._helpers.submit(job.work, model)
+        job.opening.add_done_callback(lambda _: self._inbox.put(None))
+
+    def _opened(self) -> list[Ticket]:
+        for job in self._running:
+            if job.opening and job.opening.done():
+                with _failing([job]):
+                    job.start(self.pool.use(job.target), job.opening.result())
+                    job.opening = None
+        return [job for job in self._running if not (job.opening or job.finished)]
+
+    def _advance(self, jobs: list[Ticket]) -> None:
+        for target in {job.target for job in jobs}:
+            with _failing([job for job in jobs if job.target == target]):
                 self.pool.use(target).step()
         now = time.monotonic()
         deliver = now >= self._next_delivery
         if deliver:
             self._next_delivery = now + DELIVERY_SECONDS
-        for job in self._running:
+        for job in jobs:
             if not job.finished:
                 with _failing([job]):
-                    self._collect(job, deliver=deliver or job.reply.stats.reply_tokens == 1)
-        self._running = [job for job in self._running if not job.finished]
+                    self._collect(job, deliver=deliver)
 
     def _collect(self, job: Ticket, *, deliver: bool) -> None:
         try:
@@ -147,7 +180,7 @@ class Worker:
             # Its cache lacks room that an idle model may hold. Only a reply that has said nothing can start again.
             if not self.pool.make_room(self._busy()) or job.reply.tokens:
                 raise
-            job.start(self.pool.use(job.target))
+            self._open(job, self.pool.use(job.target))
 
 
 @contextmanager
@@ -158,8 +191,10 @@ def _failing(jobs: Sequence[Ticket]) -> Iterator[None]:
     except (KeyboardInterrupt, SystemExit):
         raise
     except Error as error:
-        for job in jobs:  # each gets a new error, since a traceback would keep the model's arrays alive
-            job.finish(type(error)(job.target.without_paths(str(error))))
+        for job in jobs:
+            own = copy.copy(error)  # without the traceback, which would keep the model's arrays alive
+            own.args = (job.target.without_paths(str(error)),)
+            job.finish(own)
     except BaseException:  # a panic in a Rust library is no Exception
         log.exception("A request failed")
         for job in jobs:

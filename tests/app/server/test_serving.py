@@ -23,7 +23,7 @@ def taken_port():
         yield listener.getsockname()[1]
 
 
-@pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 0)])
+@pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 0), (signal.SIGHUP, 0)])
 def test_the_command_serves_and_ends_quietly(tmp_path, ending, status):
     endless = write_tiny(tmp_path / "tiny", max_position_embeddings=1_000_000)
     command = serve_command("-m", endless, "--port", 0)

@@ -2,10 +2,11 @@
 
 import gc
 import json
+import logging
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
 import anthropic
@@ -17,10 +18,13 @@ from support.tiny import write_tiny
 import mlx_run
 from mlx_run.app.api.model import Model
 from mlx_run.app.engine.stream import Stream
+from mlx_run.app.server.web import listening
 from mlx_run.app.server.work.ticket import Ticket
+from mlx_run.app.text.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"prompt": "a", "ignore_eos": True}
+FLOOD = ENDLESS | {"stream": True, "logprobs": 20}
 
 
 @contextmanager
@@ -35,6 +39,24 @@ def leaving_client(server, body):
 
 def complete(http, **body):
     return http.post("/v1/completions", json=body).json()["choices"][0]
+
+
+@pytest.fixture
+def small_buffers(monkeypatch):
+    """So that a short reply is more than the system holds for a client that does not read."""
+    create_server, connect = socket.create_server, socket.socket.connect
+
+    def small_server(*arguments, **options):
+        listener = create_server(*arguments, **options)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        return listener
+
+    def small_connect(client, address):
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connect(client, address)
+
+    monkeypatch.setattr(socket, "create_server", small_server)
+    monkeypatch.setattr(socket.socket, "connect", small_connect)
 
 
 @pytest.fixture
@@ -175,3 +197,47 @@ def test_stopping_tells_running_and_waiting_clients(tiny, script):
         script.gate.set()
         assert "stopping" in events(running.result())[-1]["error"]["message"]
         assert waiting.result().status_code == 503
+
+
+def test_clients_that_never_read_give_up_their_places(tiny, small_buffers, script):
+    flood = FLOOD | {"max_tokens": 300}
+    with running_server(tiny, parallel=1, queue=0) as server, client_for(server) as http, leaving_client(server, flood):
+        wait_until(lambda: script.prompts)
+        wait_until(lambda: server.worker.requests == 0, seconds=20)
+        assert http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}).status_code == 200
+
+
+def test_a_client_that_never_reads_is_hung_up_on(tmp_path, small_buffers, monkeypatch):
+    monkeypatch.setattr(listening, "STALL_SECONDS", 0.1)
+    endless = write_tiny(tmp_path / "endless", max_position_embeddings=1_000_000)
+    with running_server(endless) as server, leaving_client(server, FLOOD):
+        wait_until(lambda: server.worker.requests == 1)
+        wait_until(lambda: server.worker.requests == 0, seconds=30)
+
+
+def test_stopping_is_quiet_whatever_clients_do(tiny, small_buffers, script, caplog):
+    with ExitStack() as clients, running_server(tiny) as server:
+        unfinished = clients.enter_context(socket.create_connection(("127.0.0.1", urlsplit(server.url).port)))
+        unfinished.sendall(b"POST /infill HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+        clients.enter_context(leaving_client(server, FLOOD | {"max_tokens": 300}))
+        wait_until(lambda: script.prompts)
+        wait_until(lambda: server.worker.requests == 0, seconds=30)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_a_prompt_that_is_slow_to_tokenise_stalls_nobody(http, monkeypatch):
+    encode, entered, release = Tokenizer.encode_prompt, threading.Event(), threading.Event()
+
+    def slow(tokenizer, text, *rest, **more):
+        if text == "slow":
+            entered.set()
+            assert release.wait(20)
+        return encode(tokenizer, text, *rest, **more)
+
+    monkeypatch.setattr(Tokenizer, "encode_prompt", slow)
+    with ThreadPoolExecutor() as clients:
+        waiting = clients.submit(complete, http, prompt="slow", max_tokens=1, ignore_eos=True)
+        assert entered.wait(60)
+        assert complete(http, prompt="a", max_tokens=3, ignore_eos=True)["finish_reason"] == "length"
+        release.set()
+        assert waiting.result()["finish_reason"] == "length"
