@@ -1,5 +1,6 @@
 """Starts the server and the native panel as children, and opens the browser where there can be no panel."""
 
+import html
 import json
 import queue
 import subprocess
@@ -16,6 +17,7 @@ from mlx_run.app.menubar import hotkey
 from mlx_run.app.menubar.instance import only_instance
 from mlx_run.app.server.work.settings import ServerSettings
 from mlx_run.errors import Error
+from mlx_run.home import home, write_whole
 
 Event = Literal["launched again", "panel ended", "server ended"]
 
@@ -64,7 +66,11 @@ def _page_address(server: Child) -> str:
 
 
 def _open_browser(address: str) -> None:
-    if not webbrowser.open(address):
+    """Any user can read a browser's command line, so that names a private file, which leads on to the address."""
+    signpost, target = home().absolute() / "menubar" / "open.html", html.escape(address)
+    page = f'<!doctype html><meta http-equiv="refresh" content="0; url={target}"><a href="{target}">Open mlx-run</a>'
+    write_whole(signpost, page.encode())
+    if not webbrowser.open(signpost.as_uri()):
         notice("No browser could be opened. Open the address above in one.")
 
 

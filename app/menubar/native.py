@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import AppKit
@@ -77,6 +77,14 @@ def _status_item(delegate: Any) -> Any:
     return item
 
 
+def _allow_local_http() -> None:
+    """App Transport Security may refuse plain HTTP, and Python's bundle declares no exception."""
+    bundle = Foundation.NSBundle.mainBundle()
+    for entries in (bundle.infoDictionary(), bundle.localizedInfoDictionary()):
+        with suppress(TypeError):  # It is missing, or cannot be changed: the page may load all the same.
+            entries["NSAppTransportSecurity"] = {"NSAllowsLocalNetworking": True}
+
+
 def _web_view(delegate: Any) -> Any:
     configuration = WebKit.WKWebViewConfiguration.alloc().init()
     configuration.preferences().setTabFocusesLinks_(True)  # Or Tab would pass over every button too.
@@ -120,6 +128,7 @@ def _open_in_browser(address: str) -> None:
 class Shell:
     def __init__(self, address: str) -> None:
         self.address = address
+        _allow_local_http()  # Before anything has read the setting.
         self.app = AppKit.NSApplication.sharedApplication()
         self.app.setActivationPolicy_(AppKit.NSApplicationActivationPolicyAccessory)
         self.delegate = MLXRunDelegate.alloc().init()  # Kept here: AppKit does not retain delegates and targets.

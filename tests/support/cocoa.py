@@ -42,6 +42,7 @@ CLASSES = {
     "NSWorkspace": {"+sharedWorkspace": "NSWorkspace", "openURL:": None},
     "NSURL": {"+URLWithString:": "NSURL", "absoluteString": None},
     "NSURLRequest": {"+requestWithURL:": "NSURLRequest", "URL": "NSURL"},
+    "NSBundle": {"+mainBundle": "NSBundle", "infoDictionary": None, "localizedInfoDictionary": None},
     "NSError": {"localizedDescription": None},
     "WKWebViewConfiguration": {
         "init": "WKWebViewConfiguration",
@@ -82,7 +83,9 @@ CONSTANTS = {
 
 
 def framework_of(name):
-    return "WebKit" if name.startswith("WK") else "Foundation" if name.startswith(("NSURL", "NSError")) else "AppKit"
+    if name.startswith("WK"):
+        return "WebKit"
+    return "Foundation" if name.startswith(("NSURL", "NSError", "NSBundle")) else "AppKit"
 
 
 def rect(x, y, width, height):

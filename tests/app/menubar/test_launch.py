@@ -1,12 +1,13 @@
 """The launcher with its real server, as processes. Only the panel is a stand-in."""
 
 import plistlib
+import re
 import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import httpx
 import psutil
@@ -49,6 +50,15 @@ def next_line(process, prefix):
     return next(line for line in process.stdout if line.startswith(prefix)).removeprefix(prefix).strip()
 
 
+def browser_goes_to(process):
+    """The browser is started with a private file, since its command line is no place for the secret."""
+    opened = urlsplit(next_line(process, "Browser:"))
+    assert (opened.scheme, opened.fragment) == ("file", "")
+    signpost = Path(unquote(opened.path))
+    assert signpost.parent.stat().st_mode & 0o077 == 0
+    return re.search(r'url=([^"]+)', signpost.read_text())[1]
+
+
 def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -80,7 +90,7 @@ def test_a_second_launch_shows_the_first_and_a_kill_leaves_nothing(launch):
 
 def test_a_panel_that_dies_gives_way_to_the_browser(launch):
     launcher = launch("import os; os.kill(os.getpid(), 9)")
-    assert next_line(launcher, "Chat:") == next_line(launcher, "Browser:")
+    assert next_line(launcher, "Chat:") == browser_goes_to(launcher)
     launcher.send_signal(signal.SIGINT)
     assert (launcher.stdout.read(), launcher.wait()) == ("", 130)
 
@@ -89,7 +99,7 @@ def test_other_systems_get_the_browser_and_a_taken_port_is_no_obstacle(launch):
     with socket.create_server(("127.0.0.1", 0)) as other:
         port = other.getsockname()[1]
         launcher = launch("", f"--port={port}")
-        assert urlsplit(next_line(launcher, "Browser:")).port != port
+        assert urlsplit(browser_goes_to(launcher)).port != port
     [server] = psutil.Process(launcher.pid).children()
     server.kill()
     assert launcher.stdout.read().startswith("mlx-run: The server ended")

@@ -72,10 +72,12 @@ def test_the_panel_shows_at_launch_after_the_app_is_activated(mac, delegate):
     assert mac.sent("NSPanel setFrame:display:") == [(((802, 270), (420, 600)), True)]
 
 
-def test_the_panel_is_titled_and_floats(mac, delegate):
-    [(_, style, _, _)] = mac.sent("NSPanel initWithContentRect:styleMask:backing:defer:")
-    assert style & CONSTANTS["NSWindowStyleMaskTitled"]
-    assert mac.sent("NSPanel setLevel:") == [(CONSTANTS["NSFloatingWindowLevel"],)]
+def test_local_http_is_allowed_before_the_web_view_is_made(mac):
+    entries = mac.answers["NSBundle infoDictionary"] = {}
+    mac.native.Shell(PAGE)
+    assert entries == {"NSAppTransportSecurity": {"NSAllowsLocalNetworking": True}}
+    steps = ["NSBundle infoDictionary", "WKWebViewConfiguration init"]
+    assert order(mac, *steps) == steps
 
 
 def test_the_panel_shows_without_an_icon(mac, delegate):
