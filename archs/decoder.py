@@ -1,20 +1,19 @@
-"""The forward pass that every family shares: embed, pre-norm layers, unembed."""
+"""The loop that every family shares: embed, each layer in turn, unembed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import cast
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, cast
 
 import mlx.core as mx
-import numpy as np
-from numpy.typing import NDArray
 
-from mlx_run.archs.layers.blocks import Layer, Linear, Rotations
-from mlx_run.archs.layers.cache import AttentionCache
-from mlx_run.archs.layers.rope import Rope
-from mlx_run.archs.network import Segment
+from mlx_run.archs.layers.cache import LayerStates, States
+from mlx_run.archs.layers.layer import Layer, Parts, normed
+from mlx_run.archs.layers.mlp import Linear
+from mlx_run.archs.layers.rope import positions
+from mlx_run.archs.network import Predictor, Segment
 from mlx_run.archs.ops.plain import Ops
-from mlx_run.archs.ops.specs import Branch, Norm, Span
+from mlx_run.archs.ops.specs import Branch, Norm, Rotation
 from mlx_run.quant.packed import Packed
 
 
@@ -24,66 +23,95 @@ class Decoder:
     vocab_size: int
     context_length: int
     embedding: Packed
-    positions: Rope | Packed
-    """Rotary, or a learned table."""
     layers: Sequence[Layer]
     norm: Norm
     head: Linear
-    branch_scale: float = 1.0
+    position_table: Packed | None = None
+    predictor: Predictor | None = None
+    own: slice | None = None
+    """The layers that this rank runs."""
 
-    def regime(self, length: int) -> int:
-        return self.positions.regime(length) if isinstance(self.positions, Rope) else 0
+    def __post_init__(self) -> None:
+        self._own = own = self.layers[self.own or slice(None)]
+        self._rotaries = list(dict.fromkeys(layer.mixer.rotary for layer in own))
+        self._rotary_of = [self._rotaries.index(layer.mixer.rotary) for layer in own]
+        self._last_writer = max(index for index, layer in enumerate(own) if layer.mixer.owner is layer.mixer)
+        # All that lies between two mixings is one pure function.
+        pairs = zip([None, *own], own, strict=False)
+        self._pieces = [self.ops.replayed(partial(self._piece, *pair)) for pair in pairs]
+        self._logits = self.ops.replayed(self._last_piece)
 
-    def new_cache(self, regime: int) -> AttentionCache:
-        return AttentionCache(self.ops, [layer.attention.spec for layer in self.layers], regime)
+    def stage(self, layers: range) -> "Decoder":
+        return replace(self, own=slice(layers.start, layers.stop))
+
+    def length_class(self, length: int) -> int:
+        return sum(length > limit for limit in self._limits)
+
+    @cached_property
+    def _limits(self) -> set[int]:
+        rotaries = (layer.mixer.rotary for layer in self.layers)
+        return {rotary.rope.limit for rotary in rotaries if rotary and rotary.rope.limit}
+
+    @cached_property
+    def _horizon(self) -> float:
+        return min(layer.mixer.new_state(self.ops).horizon for layer in self.layers)
+
+    def new_cache(self, length_class: int) -> LayerStates:
+        states: States = {layer.mixer.owner: layer.mixer.owner.new_state(self.ops) for layer in self._own}
+        return LayerStates(states, self._horizon, length_class)
 
     def __call__(self, tokens: mx.array, segments: Sequence[Segment]) -> mx.array | None:
-        state = self.transform(self.embed(tokens, segments), segments, wanted_rows(segments))
-        return None if state is None else self.unembed(*state)
+        last = self._loop(self.embed(tokens, segments), None, segments, wanted_rows(segments))
+        return None if last is None else self._logits(*last)
 
     def embed(self, tokens: mx.array, segments: Sequence[Segment]) -> mx.array:
         stream = self.ops.lookup(self.embedding, tokens)
-        if isinstance(self.positions, Packed):
-            stream = stream + self.ops.lookup(self.positions, mx.array(_positions(segments), mx.uint32))
+        if self.position_table:
+            stream = stream + self.ops.lookup(self.position_table, mx.array(positions(segments), mx.uint32))
         return stream
 
-    def transform(
-        self, stream: mx.array, segments: Sequence[Segment], rows: list[int] | None
-    ) -> tuple[mx.array, Branch] | None:
-        """The stream and the last branch, still to be added, for the given rows (None: all), if there are any."""
-        ops, rotations, scale = self.ops, self._rotations(segments), self.branch_scale
-        caches = [cast(AttentionCache, segment.cache).layers for segment in segments]
-        branch = None
-        for index, layer in enumerate(self.layers):
-            stream, x = self._add_norm(stream, branch, layer.attention_norm)
-            spans = [Span(held[index], each.start, each.count) for held, each in zip(caches, segments, strict=True)]
-            attended = layer.attention(ops, x, spans, rotations)
-            if rows is not None and layer is self.layers[-1]:  # from here on, no token affects another
-                if not rows:
-                    return None
-                stream, attended = stream[mx.array(rows)], attended[mx.array(rows)]
-            output = layer.attention.output
-            branch = Branch(ops.linear(attended, output.weights), output.bias, scale)
-            stream, x = ops.add_norm(stream, branch, layer.mlp_norm)
-            branch = layer.mlp(ops, x)
-            if scale != 1:
-                branch = Branch(branch.values, branch.bias, scale)
-        assert branch is not None
-        return stream, branch
+    def transform(self, stream: mx.array, segments: Sequence[Segment], rows: list[int] | None) -> mx.array | None:
+        """This rank's layers, for the given rows (None: all), if there are any."""
+        last = self._loop(stream, None, segments, rows)
+        return None if last is None else self.ops.add(*self._own[-1].leave(self.ops, *last))
 
     def unembed(self, stream: mx.array, branch: Branch | None = None) -> mx.array:
-        _, x = self._add_norm(stream, branch, self.norm)
-        return self.ops.linear(x, self.head.weights, self.head.bias).astype(mx.float32)
+        _, x = normed(self.ops, stream, branch, self.norm)
+        return self.head(self.ops, x).astype(mx.float32)
 
-    def _add_norm(self, stream: mx.array, branch: Branch | None, norm: Norm) -> tuple[mx.array, mx.array]:
-        return (stream, self.ops.norm(stream, norm)) if branch is None else self.ops.add_norm(stream, branch, norm)
+    def _loop(
+        self, stream: mx.array, inputs: mx.array | None, segments: Sequence[Segment], rows: list[int] | None
+    ) -> tuple[Any, ...] | None:
+        """Up to the last mixing: what the last layer's `leave` takes."""
+        for segment in segments:
+            cast(LayerStates, segment.cache).advance(segment)
+        ops, mixed = self.ops, cast(Parts, ())
+        rotations = [rotary(segments) if rotary else () for rotary in self._rotaries]
+        for index, layer in enumerate(self._own):
+            stream, parts = self._pieces[index](stream, mixed, inputs, rotations[self._rotary_of[index]])
+            mixed = layer.mixer.mix(ops, parts, segments)
+            if index == self._last_writer and rows == []:
+                return None
+        if rows is not None:  # from here on, no token affects another
+            kept = mx.array(rows)
+            stream, inputs = stream[kept], None if inputs is None else inputs[kept]
+            mixed = tuple(None if each is None else each[kept] for each in mixed)
+        return stream, mixed, inputs
 
-    def _rotations(self, segments: Sequence[Segment]) -> Rotations:
-        waves: tuple[NDArray[np.float64], ...] = ()
-        if isinstance(self.positions, Rope):
-            regimes = np.repeat([segment.cache.regime for segment in segments], [each.count for each in segments])
-            waves = self.positions.waves(_positions(segments), regimes)
-        return cache(lambda pairing: pairing.rotation(*waves))
+    def _piece(
+        self,
+        previous: Layer | None,
+        layer: Layer,
+        stream: mx.array,
+        mixed: Parts,
+        inputs: mx.array | None,
+        rotations: Sequence[Rotation],
+    ) -> tuple[mx.array, Parts]:
+        stream, branch = previous.leave(self.ops, stream, mixed, inputs) if previous else (stream, None)
+        return layer.enter(self.ops, stream, branch, rotations)
+
+    def _last_piece(self, stream: mx.array, mixed: Parts, inputs: mx.array | None) -> mx.array:
+        return self.unembed(*self._own[-1].leave(self.ops, stream, mixed, inputs))
 
 
 def wanted_rows(segments: Sequence[Segment]) -> list[int] | None:
@@ -94,7 +122,3 @@ def wanted_rows(segments: Sequence[Segment]) -> list[int] | None:
         end += segment.count
         rows += range(end - segment.wanted, end)
     return None if len(rows) == end else rows
-
-
-def _positions(segments: Sequence[Segment]) -> NDArray[np.int64]:
-    return np.concatenate([np.arange(segment.start, segment.start + segment.count) for segment in segments])

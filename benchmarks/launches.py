@@ -112,7 +112,7 @@ def ours(config):
     checkpoint = Checkpoint(Path("config.json"), False, config, {})
     with as_on_a_mac():
         decoder = Blueprint(checkpoint, find_family(checkpoint), MetalOps(mx.bfloat16), quantize=4).build(parts=set())
-        cache = decoder.new_cache(regime=0)
+        cache = decoder.new_cache(length_class=0)
         cache.reserve(0, PROMPT, PROMPT + 1, permit=lambda nbytes: None)
         return launches(lambda tokens, start: decoder(tokens, [Segment(cache, start, tokens.size, 1)]))
 

@@ -50,10 +50,10 @@ def load(
         from mlx_run.app.cluster.joining import join
 
         leader, share = join(link, blueprint, context, force, progress)
-        sizes = int(blueprint.weight_bytes * share), int(blueprint.cache_bytes(1) * share)
+        sizes = int(blueprint.weight_bytes * share), int(blueprint.position_bytes * share)
         engine = Engine(leader, memory.Budget(*sizes, leader.headroom, force))
     else:
-        budget = memory.Budget(blueprint.weight_bytes, blueprint.cache_bytes(1), memory.headroom, force)
+        budget = memory.Budget(blueprint.weight_bytes, blueprint.position_bytes, memory.headroom, force)
         engine = Engine(blueprint.build(progress), budget)
         memory.wire()
     return Model(found.name, found.path, tokenizer, engine, context, defaults, blueprint.weight_bytes)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.metadata import version
 from itertools import accumulate, pairwise
 
@@ -29,35 +29,37 @@ def join(
             "give every host the same."
         )
     rooms, sizes, count = [room for _, room in reports], blueprint.part_bytes, blueprint.config.num_hidden_layers
-    layer_cache = blueprint.cache_bytes(min(context, memory.SHORT_CHAT_TOKENS)) // count
-    shares = divide([sizes[layer] + layer_cache for layer in range(count)], sizes[None], rooms)
+    caches = blueprint.layer_cache_bytes(min(context, memory.SHORT_CHAT_TOKENS))
+    shares = divide([sizes[layer] + caches[layer] for layer in range(count)], sizes[None], rooms, blueprint.cuts)
     parts: list[set[int | None]] = [{*share, None} if rank == 0 else {*share} for rank, share in enumerate(shares)]
     spare = [room - sum(sizes[part] for part in own) for room, own in zip(rooms, parts, strict=True)]
     for rank, share in enumerate(shares):
-        if not force and (short := len(share) * layer_cache - spare[rank]) > 0:
+        if not force and (short := sum(caches[layer] for layer in share) - spare[rank]) > 0:
             needed, room = memory.format_bytes(rooms[rank] + short), memory.format_bytes(rooms[rank])
             raise MemoryLimitError(f"Rank {rank} needs {needed} but has {room}: add a host, or use -q or --force.")
 
-    whole, own = blueprint.build(progress, parts[link.rank]), shares[link.rank]
-    decoder = replace(whole, layers=whole.layers[own.start : own.stop])
+    own = shares[link.rank]
+    decoder = blueprint.build(progress, parts[link.rank]).stage(own)
     memory.wire()
     link.gather([0])  # until all have loaded
     if link.rank:
         follow(link, decoder)
         raise SystemExit(0)
-    cache_room = min(room * len(own) // len(share) for room, share in zip(spare, shares, strict=True))
+    longest = blueprint.layer_cache_bytes(context)
+    held = [sum(longest[layer] for layer in share) for share in shares]
+    cache_room = min(room * held[0] // own_bytes for room, own_bytes in zip(spare, held, strict=True))
     return Leader(link, decoder, cache_room), len(own) / count
 
 
-def divide(layer_bytes: Sequence[int], rest_bytes: int, rooms: Sequence[int]) -> list[range]:
-    """Each rank's layers, at least one, in proportion to its memory. Rank 0 also holds `rest_bytes`."""
+def divide(layer_bytes: Sequence[int], rest_bytes: int, rooms: Sequence[int], places: Sequence[int]) -> list[range]:
+    """Each rank's layers, in proportion to its memory, cut at some of `places`. Rank 0 also holds `rest_bytes`."""
     count = len(layer_bytes)
-    if count < len(rooms):
-        raise InputError(f"The model has only {count} layers for {len(rooms)} ranks; launch fewer.")
+    if len(places) + 1 < len(rooms):
+        raise InputError(f"The model divides into only {len(places) + 1} parts, for {len(rooms)} ranks; launch fewer.")
     before, cuts = list(accumulate(layer_bytes, initial=rest_bytes)), [0]
     for rank, room in enumerate(accumulate(rooms[:-1]), 1):
         fair = before[-1] * room / max(sum(rooms), 1)
-        choices = range(cuts[-1] + 1, count - (len(rooms) - rank) + 1)
+        choices = [cut for cut in places[: len(places) - (len(rooms) - rank - 1)] if cut > cuts[-1]]
         cuts.append(min((abs(before[cut] - fair), cut) for cut in choices)[1])
     return [range(start, stop) for start, stop in pairwise([*cuts, count])]
 

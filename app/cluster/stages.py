@@ -18,7 +18,7 @@ import mlx.core as mx
 from mlx_run.app.cluster.link import Link, RankLostError
 from mlx_run.app.system import memory
 from mlx_run.archs.decoder import Decoder, wanted_rows
-from mlx_run.archs.layers.cache import AttentionCache
+from mlx_run.archs.layers.cache import LayerStates
 from mlx_run.archs.network import Permit, Segment
 
 NAP_SECONDS = 0.1
@@ -31,8 +31,8 @@ class MirroredCache:
 
     rewinds = True
 
-    def __init__(self, leader: "Leader", local: AttentionCache) -> None:
-        self.local, self.regime, self.id, self._leader = local, local.regime, next(leader.ids), leader
+    def __init__(self, leader: "Leader", local: LayerStates) -> None:
+        self.local, self.length_class, self.id, self._leader = local, local.length_class, next(leader.ids), leader
         leader.caches.add(self)
         weakref.finalize(self, leader.orders.append, ("free", self.id))
 
@@ -40,8 +40,24 @@ class MirroredCache:
     def nbytes(self) -> int:
         return self.local.nbytes
 
-    def can_resume(self, position: int) -> bool:
-        return self.local.can_resume(position)
+    @property
+    def snapshot_bytes(self) -> int:
+        return self.local.snapshot_bytes
+
+    @property
+    def snapshots(self) -> list[int]:
+        return self.local.snapshots
+
+    def resumes_at(self, position: int) -> int:
+        return self.local.resumes_at(position)
+
+    def snapshot(self, position: int, permit: Permit) -> None:
+        self.local.snapshot(position, permit)
+        self._leader.orders.append(("snapshot", self.id, position))
+
+    def forget(self, position: int) -> None:
+        self.local.forget(position)
+        self._leader.orders.append(("forget", self.id, position))
 
     def reserve(self, start: int, count: int, expected: int, permit: Permit) -> None:
         self.local.reserve(start, count, expected, permit)
@@ -59,6 +75,8 @@ class MirroredCache:
 class Leader:
     """Rank 0: the embedding, the first layers and the head. `cache_room` is in bytes of its own share of caches."""
 
+    predictor = None
+
     def __init__(self, link: Link, decoder: Decoder, cache_room: int) -> None:
         self.ops, self.vocab_size, self.context_length = decoder.ops, decoder.vocab_size, decoder.context_length
         self.ids, self.orders, self.caches = itertools.count(), deque[Any](), weakref.WeakSet[MirroredCache]()
@@ -72,18 +90,21 @@ class Leader:
         """How far rank 0's caches may grow before some rank's would not fit."""
         return max(0, min(memory.headroom(), self._cache_room - sum(cache.nbytes for cache in self.caches)))
 
-    def regime(self, length: int) -> int:
-        return self._decoder.regime(length)
+    def length_class(self, length: int) -> int:
+        return self._decoder.length_class(length)
 
-    def new_cache(self, regime: int) -> MirroredCache:
-        cache = MirroredCache(self, self._decoder.new_cache(regime))
-        self.orders.append(("new", cache.id, regime))
+    def new_cache(self, length_class: int) -> MirroredCache:
+        cache = MirroredCache(self, self._decoder.new_cache(length_class))
+        self.orders.append(("new", cache.id, length_class))
         return cache
 
     def __call__(self, tokens: mx.array, segments: Sequence[Segment]) -> mx.array | None:
         caches = [cast(MirroredCache, segment.cache) for segment in segments]
         local = [replace(segment, cache=cache.local) for segment, cache in zip(segments, caches, strict=True)]
-        shares = [(cache.id, each.start, each.count, each.wanted) for each, cache in zip(segments, caches, strict=True)]
+        shares = [
+            (cache.id, each.start, each.count, each.wanted, each.drafted)
+            for each, cache in zip(segments, caches, strict=True)
+        ]
         with self._lock:
             stream = _through(self._decoder, self._decoder.embed(tokens, local), local, None)
             orders = [self.orders.popleft() for _ in range(len(self.orders))]
@@ -131,7 +152,7 @@ class Leader:
 
 def follow(link: Link, decoder: Decoder) -> None:
     """Run this rank's layers for rank 0 until it ends."""
-    caches: dict[int, AttentionCache] = {}
+    caches: dict[int, LayerStates] = {}
     like = None
     while True:
         message, stream = link.receive(like)
@@ -148,15 +169,19 @@ def follow(link: Link, decoder: Decoder) -> None:
         time.sleep(message.get("nap", 0))
 
 
-def _obey(order: list[Any], caches: dict[int, AttentionCache], decoder: Decoder) -> None:
+def _obey(order: list[Any], caches: dict[int, LayerStates], decoder: Decoder) -> None:
     def permit(more: int) -> None:
         mx.clear_cache()  # rank 0 has already judged the memory
 
     match order:
-        case ["new", cache, regime]:
-            caches[cache] = decoder.new_cache(regime)
+        case ["new", cache, length_class]:
+            caches[cache] = decoder.new_cache(length_class)
         case ["reserve", cache, start, count, expected]:
             caches[cache].reserve(start, count, expected, permit)
+        case ["snapshot", cache, position]:
+            caches[cache].snapshot(position, permit)
+        case ["forget", cache, position]:
+            caches[cache].forget(position)
         case ["copy", cache, source, length]:
             caches[cache] = caches[source].copy(length, permit)
         case ["free", cache]:
@@ -164,9 +189,6 @@ def _obey(order: list[Any], caches: dict[int, AttentionCache], decoder: Decoder)
 
 
 def _through(decoder: Decoder, stream: mx.array, segments: list[Segment], rows: list[int] | None) -> mx.array | None:
-    state = decoder.transform(stream, segments, rows)
-    # The last branch is added as the next layer would add it, so that the split changes no bit.
-    summed = None if state is None else decoder.ops.add_norm(*state, decoder.layers[-1].mlp_norm)[0]
+    summed = decoder.transform(stream, segments, rows)
     mx.eval(summed, [segment.cache.arrays() for segment in segments])
-    decoder.ops.rest()  # the next rank may share this machine's processors
     return summed

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from mlx_run.app.convert.parameters import HEAD, Parameters
-from mlx_run.archs.layers.rope import make_rope, scaling_type
 from mlx_run.archs.load.blueprint import FORMAT, FORMAT_KEY, Blueprint
+from mlx_run.archs.load.rope_scaling import make_rope, scaling_type
 from mlx_run.archs.load.settings import RotaryConfig, Values
 from mlx_run.archs.ops.devices import dtype_name
 from mlx_run.quant.forms import DENSE

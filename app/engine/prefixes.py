@@ -39,11 +39,15 @@ class PrefixCache:
         del self._kept[:1]
         return had_one
 
-    def take(self, tokens: Sequence[int], regime: int, permit: Permit) -> tuple[Cache, int] | None:
+    def take(self, tokens: Sequence[int], length_class: int, permit: Permit) -> tuple[Cache, int] | None:
         """A cache of the caller's own and how many of the tokens it holds: never the last, whose logits are needed."""
         wanted = np.array(tokens[:-1])
-        offers = [(_shared(kept.tokens, wanted), kept) for kept in reversed(self._kept) if kept.cache.regime == regime]
-        usable = [(length, kept) for length, kept in offers if length and kept.cache.can_resume(length)]
+        offers = [
+            (kept.cache.resumes_at(_shared(kept.tokens, wanted)), kept)
+            for kept in reversed(self._kept)
+            if kept.cache.length_class == length_class
+        ]
+        usable = [(length, kept) for length, kept in offers if length]
         if not usable:
             return None
         length, kept = max(usable, key=lambda offer: offer[0])
@@ -62,7 +66,7 @@ def _shared(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
 def _supersedes(new: _Kept, old: _Kept) -> bool:
     length = len(old.tokens)
     return (
-        new.cache.regime == old.cache.regime
+        new.cache.length_class == old.cache.length_class
         and _shared(new.tokens, old.tokens) == length
-        and new.cache.can_resume(length)
+        and new.cache.resumes_at(length) == length
     )

@@ -103,7 +103,7 @@ class Engine:
 
     def logits(self, ids: Sequence[int], first: int = 0) -> Iterator[mx.array]:
         """The logits at positions from `first` on, a chunk at a time, with no earlier cache."""
-        cache = self.network.new_cache(self.network.regime(len(ids)))
+        cache = self.network.new_cache(self.network.length_class(len(ids)))
         for start in range(0, len(ids), self.chunk):
             chunk = list(ids[start : start + self.chunk])
             wanted = min(len(chunk), max(0, start + len(chunk) - first))
@@ -138,7 +138,11 @@ class Engine:
     def _can_run_ahead(self, turn: _Turn) -> bool:
         """Whether the job's next pass can be planned without knowing this one's token."""
         job, cache = turn.job, turn.segment.cache
-        if turn.segment.wanted != 1 or job.constraint or self.network.regime(len(job.tokens) + 1) != cache.regime:
+        if (
+            turn.segment.wanted != 1
+            or job.constraint
+            or self.network.length_class(len(job.tokens) + 1) != cache.length_class
+        ):
             return False
         return not self._draft(job)
 
@@ -182,14 +186,14 @@ class Engine:
         if unread is not None:
             assert job.cache
             return _Turn(job, Segment(job.cache, job.fed, 1, 1), unread, unrecorded=unread)
-        if job.cache is None or job.cache.regime != self.network.regime(len(job.tokens)):
+        if job.cache is None or job.cache.length_class != self.network.length_class(len(job.tokens)):
             self._find_cache(job)
         assert job.cache
         waiting = len(job.tokens) - job.fed
         if waiting == 1 and job.reply.tokens:
             draft = self._draft(job)
             inputs = mx.array([job.tokens[-1], *draft], mx.uint32)
-            segment = Segment(job.cache, job.fed, inputs.size, inputs.size)
+            segment = Segment(job.cache, job.fed, inputs.size, inputs.size, len(draft))
             return _Turn(job, segment, inputs, draft=draft, unrecorded=inputs[1:] if draft else None)
         job.options.progress("Reading the prompt", job.fed, len(job.tokens))
         count = min(waiting, budget)
@@ -202,7 +206,7 @@ class Engine:
             return []
         length = len(job.tokens)
         draft = job.drafter.propose(job.limit - length - 1)
-        return draft if self.network.regime(length + len(draft)) == job.cache.regime else []
+        return draft if self.network.length_class(length + len(draft)) == job.cache.length_class else []
 
     def _collect(self, turns: list[_Turn]) -> None:
         if not turns:
@@ -224,12 +228,12 @@ class Engine:
             mx.clear_cache()  # each chunk's buffers have sizes of their own, which MLX would keep
 
     def _find_cache(self, job: Job) -> None:
-        """At the start, and again if the reply grows into another regime, where every position must be read anew."""
+        """At the start, and if the reply grows into another length class, where every position must be read anew."""
         self._release_cache(job)
         length = len(job.tokens)
-        regime = self.network.regime(length)
-        found = self._prefixes.take(job.tokens, regime, partial(self._permit, length))
-        job.cache, job.fed = found or (self.network.new_cache(regime), 0)
+        length_class = self.network.length_class(length)
+        found = self._prefixes.take(job.tokens, length_class, partial(self._permit, length))
+        job.cache, job.fed = found or (self.network.new_cache(length_class), 0)
         if not job.reply.tokens:
             job.reply.stats.cached_tokens = job.fed
 

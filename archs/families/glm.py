@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mlx_run.archs.decoder import Decoder
-from mlx_run.archs.layers.blocks import Experts, Layer
+from mlx_run.archs.layers.experts import Experts
 from mlx_run.archs.layers.latent import LatentAttention
-from mlx_run.archs.layers.rope import make_rope
+from mlx_run.archs.layers.layer import Layer
+from mlx_run.archs.layers.rope import Pairing, Rotary
 from mlx_run.archs.load import assembly
 from mlx_run.archs.load.binder import Binder, Name
+from mlx_run.archs.load.rope_scaling import make_rope
 from mlx_run.archs.load.settings import (
     MAX_EXPERTS,
     MAX_HEAD_SIZE,
@@ -83,20 +85,21 @@ class Settings(SwigluConfig):
 
 def build(config: Settings, binder: Binder) -> Decoder:
     norm, count = assembly.norms(config.hidden_size, config.rms_norm_eps), config.num_hidden_layers
-    rope = make_rope(config)
+    starts, turned = (config.qk_nope_head_dim, config.kv_lora_rank), config.qk_rope_head_dim
+    rotary = Rotary(make_rope(config), tuple(Pairing(at + turned, turned // 2, at, interleaved=True) for at in starts))
     kinds = config.mlp_layer_types or ["dense"] * min(config.first_k_dense_replace, count)
     binder.ignore(Name(f"model.layers.{count}", f"blk.{count}"))  # predicts a second token, which we do not use
 
     def layer(index: int, weights: Binder) -> Layer:
         is_dense = kinds[index : index + 1] == ["dense"]
         mlp = assembly.dense_swiglu(weights, config) if is_dense else _experts(weights.within("mlp"), config)
-        return assembly.layer(weights, norm, _attention(weights, config), mlp)
+        return assembly.layer(weights, norm, _attention(weights, config, rotary), mlp)
 
     layers = [layer(index, weights) for index, weights in enumerate(binder.layers(count))]
-    return assembly.decoder(binder, config, rope, layers, norm(binder, assembly.FINAL_NORM))
+    return assembly.decoder(binder, config, layers, norm(binder, assembly.FINAL_NORM))
 
 
-def _attention(layer: Binder, config: Settings) -> LatentAttention:
+def _attention(layer: Binder, config: Settings, rotary: Rotary) -> LatentAttention:
     binder, planner = layer.within("self_attn"), layer.planner
     hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
     entry_size, query_size = latent + config.qk_rope_head_dim, heads * config.head_size
@@ -118,6 +121,7 @@ def _attention(layer: Binder, config: Settings) -> LatentAttention:
         key_up=planner.packed(key_up),
         value_up=planner.packed(value_up),
         output=assembly.linear(layer, assembly.projection(layer, assembly.OUTPUT, hidden, heads * config.v_head_dim)),
+        rotary=rotary,
     )
 
 

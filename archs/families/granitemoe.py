@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 
 from mlx_run.archs.decoder import Decoder
-from mlx_run.archs.layers.blocks import Layer
-from mlx_run.archs.layers.rope import make_rope
+from mlx_run.archs.layers.layer import Layer
 from mlx_run.archs.load import assembly
 from mlx_run.archs.load.binder import Binder
+from mlx_run.archs.load.rope_scaling import make_rope
 from mlx_run.archs.load.settings import MAX_EXPERTS, SwigluConfig, setting
 from mlx_run.archs.ops.specs import Routing
 
@@ -26,21 +26,21 @@ def build(config: Settings, binder: Binder) -> Decoder:
     norm = assembly.norms(config.hidden_size, config.rms_norm_eps)
     spec = assembly.attention_spec(config, scale=config.attention_multiplier)
     routing = Routing("softmax", config.num_experts_per_tok)
+    rope = make_rope(config)
 
     def layer(weights: Binder) -> Layer:
         qkv = assembly.separate_qkv(weights, config, config.attention_bias, gguf_interleaves=True)
-        attention = assembly.rotary_attention(weights, config, spec, qkv, config.attention_bias)
+        attention = assembly.rotary_attention(weights, config, spec, rope, qkv, config.attention_bias)
         moe = weights.within("block_sparse_moe")
         stacks = assembly.expert_parts(moe, config.num_local_experts, config.hidden_size, config.intermediate_size)
-        return assembly.layer(weights, norm, attention, assembly.experts(moe, "router.layer", routing, stacks))
+        plain = assembly.layer(weights, norm, attention, assembly.experts(moe, "router.layer", routing, stacks))
+        return replace(plain, branch_scale=config.residual_multiplier)
 
-    decoder = assembly.decoder(
+    return assembly.decoder(
         binder,
         config,
-        make_rope(config),
         [layer(weights) for weights in binder.layers(config.num_hidden_layers)],
         norm(binder, assembly.FINAL_NORM),
         embedding_scale=config.embedding_multiplier,
         logit_divisor=config.logits_scaling,
     )
-    return replace(decoder, branch_scale=config.residual_multiplier)

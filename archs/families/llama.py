@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from mlx_run.archs.decoder import Decoder
-from mlx_run.archs.layers.blocks import Layer
-from mlx_run.archs.layers.rope import make_rope
+from mlx_run.archs.layers.layer import Layer
 from mlx_run.archs.load import assembly
 from mlx_run.archs.load.binder import Binder
+from mlx_run.archs.load.rope_scaling import make_rope
 from mlx_run.archs.load.settings import MAX_CONTEXT, SwigluConfig, Values, setting
 from mlx_run.errors import UnsupportedError
 from mlx_run.quant.files.checkpoint import Checkpoint
@@ -42,11 +42,12 @@ class Settings(SwigluConfig):
 def build(config: Settings, binder: Binder) -> Decoder:
     norm = assembly.norms(config.hidden_size, config.rms_norm_eps)
     spec = assembly.attention_spec(config, config.sliding_window)
+    rope = make_rope(config)
 
     def layer(weights: Binder) -> Layer:
         qkv = assembly.separate_qkv(weights, config, config.attention_bias, gguf_interleaves=True)
-        attention = assembly.rotary_attention(weights, config, spec, qkv, config.attention_bias)
+        attention = assembly.rotary_attention(weights, config, spec, rope, qkv, config.attention_bias)
         return assembly.layer(weights, norm, attention, assembly.dense_swiglu(weights, config, config.mlp_bias))
 
     layers = [layer(weights) for weights in binder.layers(config.num_hidden_layers)]
-    return assembly.decoder(binder, config, make_rope(config), layers, norm(binder, assembly.FINAL_NORM))
+    return assembly.decoder(binder, config, layers, norm(binder, assembly.FINAL_NORM))

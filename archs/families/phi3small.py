@@ -7,10 +7,12 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_run.archs.decoder import Decoder
-from mlx_run.archs.layers.blocks import Layer, Mlp
-from mlx_run.archs.layers.rope import Rope, make_rope
+from mlx_run.archs.layers.layer import Layer
+from mlx_run.archs.layers.mlp import Mlp
+from mlx_run.archs.layers.rope import Rope
 from mlx_run.archs.load import assembly
 from mlx_run.archs.load.binder import Binder, Name
+from mlx_run.archs.load.rope_scaling import make_rope
 from mlx_run.archs.load.settings import RotaryConfig, Values, setting
 from mlx_run.archs.ops.specs import Activation, AttentionSpec, BlockSparsity
 
@@ -56,12 +58,13 @@ def build(config: Settings, binder: Binder) -> Decoder:
     # Stored for each key head as its queries, its key, its value.
     rows = np.arange((config.num_attention_heads + 2 * config.kv_heads) * size).reshape(config.kv_heads, -1, size)
     order = np.concatenate([rows[:, :-2].ravel(), rows[:, -2].ravel(), rows[:, -1].ravel()])
+    rope = _rope(config)
 
     def layer(index: int, weights: Binder) -> Layer:
         # Every projection has a bias, although config.json says attention_bias = false.
         qkv = assembly.projection(weights, Name("self_attn.query_key_value"), len(order), hidden, bias=True).take(order)
         attention = assembly.rotary_attention(
-            weights, config, _spec(config, index), [qkv], True, Name("self_attn.dense")
+            weights, config, _spec(config, index), rope, [qkv], True, Name("self_attn.dense")
         )
         up = assembly.projection(weights, Name("mlp.up_proj"), 2 * width, hidden, bias=True)
         down = assembly.projection(weights, Name("mlp.down_proj"), hidden, width, bias=True)
@@ -71,7 +74,6 @@ def build(config: Settings, binder: Binder) -> Decoder:
     decoder = assembly.decoder(
         binder,
         config,
-        _rope(config),
         [layer(index, weights) for index, weights in enumerate(binder.layers(config.num_hidden_layers))],
         norm(binder, Name("model.final_layernorm")),
         embedding_scale=config.mup_embedding_multiplier if config.mup_embedding_multiplier > 0 else 1.0,
@@ -96,5 +98,5 @@ def _spec(config: Settings, index: int) -> AttentionSpec:
 def _rope(config: Settings) -> Rope:
     if not config.rope_scaling:
         return make_rope(config, config.rope_position_scale)
-    # The 128k model. Unlike Phi-3's, its short regime has no magnitude unless one is given.
+    # The 128k model. Unlike Phi-3's, its short factors have no magnitude unless one is given.
     return make_rope(replace(config, rope_scaling={"type": "longrope", "short_mscale": 1.0} | config.rope_scaling))

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 from mlx_run.archs.decoder import Decoder
-from mlx_run.archs.layers.blocks import Layer
-from mlx_run.archs.layers.rope import make_rope
+from mlx_run.archs.layers.layer import Layer
 from mlx_run.archs.load import assembly
 from mlx_run.archs.load.binder import Binder
+from mlx_run.archs.load.rope_scaling import make_rope
 from mlx_run.archs.load.settings import MAX_CONTEXT, MAX_EXPERTS, SwigluConfig, Values, setting
 from mlx_run.archs.ops.specs import Routing
 from mlx_run.quant.files.checkpoint import Checkpoint
@@ -41,14 +41,15 @@ def build(config: Settings, binder: Binder) -> Decoder:
     spec = assembly.attention_spec(config, config.sliding_window)
     routing = Routing("sparsemixer", config.num_experts_per_tok, normalise=False, jitter=config.router_jitter_noise)
     sizes = (config.num_local_experts, config.hidden_size, config.intermediate_size)
+    rope = make_rope(config)
 
     def layer(weights: Binder) -> Layer:
         qkv = assembly.separate_qkv(weights, config, config.attention_bias)
-        attention = assembly.rotary_attention(weights, config, spec, qkv, config.attention_bias)
+        attention = assembly.rotary_attention(weights, config, spec, rope, qkv, config.attention_bias)
         moe = weights.within("block_sparse_moe")
         stacks = assembly.expert_parts(moe, *sizes, single=("w1", "w3", "w2"))
         return assembly.layer(weights, norm, attention, assembly.experts(moe, "gate", routing, stacks))
 
     layers = [layer(weights) for weights in binder.layers(config.num_hidden_layers)]
     final_norm = norm(binder, assembly.FINAL_NORM)
-    return assembly.decoder(binder, config, make_rope(config), layers, final_norm, head_bias=config.lm_head_bias)
+    return assembly.decoder(binder, config, layers, final_norm, head_bias=config.lm_head_bias)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.families import qwen3
-from mlx_run.archs.layers.blocks import Experts, Mlp
+from mlx_run.archs.layers.experts import Experts
+from mlx_run.archs.layers.mlp import Mlp
 from mlx_run.archs.load import assembly
 from mlx_run.archs.load.binder import Binder
 from mlx_run.archs.load.settings import MAX_EXPERTS, Values, gguf_value, setting, tensor_shape

@@ -1,11 +1,13 @@
 """StarCoder and SantaCoder (gpt_bigcode): multi-query attention and learned positions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mlx_run.archs.decoder import Decoder
-from mlx_run.archs.layers.blocks import Attention, Layer, Mlp
+from mlx_run.archs.layers.attention import Attention
+from mlx_run.archs.layers.layer import Layer
+from mlx_run.archs.layers.mlp import Mlp
 from mlx_run.archs.load import assembly
 from mlx_run.archs.load.assembly import Projection
 from mlx_run.archs.load.binder import Binder, Name
@@ -68,17 +70,17 @@ def build(config: Settings, binder: Binder) -> Decoder:
         down = assembly.projection(weights, Name("mlp.c_proj", "ffn_down"), hidden, width, bias=True)
         qkv, output_linear = assembly.linear(weights, _qkv(weights, config, spec)), assembly.linear(weights, output)
         mlp = Mlp(assembly.linear(weights, up), gelu, assembly.linear(weights, down))
-        return assembly.layer(weights, norm, Attention(spec, qkv, output_linear, pairing=None), mlp, NORMS)
+        return assembly.layer(weights, norm, Attention(spec, qkv, output_linear, rotary=None), mlp, NORMS)
 
     positions = binder.bind(Name("transformer.wpe", "position_embd"), (config.max_position_embeddings, hidden))
-    return assembly.decoder(
+    decoder = assembly.decoder(
         binder,
         config,
-        binder.planner.packed(positions),
         [layer(weights) for weights in binder.layers(config.num_hidden_layers, "transformer.h")],
         norm(binder, Name("transformer.ln_f", "output_norm")),
         embedding_name=Name("transformer.wte", "token_embd"),
     )
+    return replace(decoder, position_table=binder.planner.packed(positions))
 
 
 def _qkv(binder: Binder, config: Settings, spec: AttentionSpec) -> Projection:

@@ -1,68 +1,122 @@
-"""The attention cache of one sequence."""
+"""The cache of one sequence: the state that each layer made for it, and snapshots of those that cannot go back."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol, Self
 
 import mlx.core as mx
 
-from mlx_run.archs.network import Permit
-from mlx_run.archs.ops.plain import Ops
-from mlx_run.archs.ops.specs import AttentionSpec, LayerCache
-
-STEP = 256
+from mlx_run.archs.network import MAX_DRAFT, Permit, Segment
 
 
-class AttentionCache:
-    """Entries stay in order of position. With a window, those out of sight are dropped whenever the arrays fill."""
+class State(Protocol):
+    """What one layer remembers. It can always go back over drafted tokens; a snapshot of it is a copy."""
+
+    @property
+    def horizon(self) -> float:
+        """While a sequence is no longer than this, the state can go back to any position."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def bytes_for(self, length: int) -> int:
+        """What it holds while a sequence of this length is decoded."""
+
+    def growth(self, start: int, count: int, expected: int) -> int | None:
+        """The bytes that `reserve` would add, or None if it need not be called."""
+
+    def reserve(self, start: int, count: int, expected: int) -> None: ...
+
+    def copy(self, length: int) -> Self:
+        """As it was after so many tokens."""
+
+    def arrays(self) -> Any: ...
+
+
+States = dict[Hashable, State]
+
+
+class LayerStates:
+    """`horizon` is the whole model's, so that the first rank's share of a cache can answer for them all."""
 
     rewinds = True
 
-    def __init__(self, ops: Ops, specs: Sequence[AttentionSpec], regime: int) -> None:
-        self.regime = regime
-        self._ops, self._specs, self._window = ops, specs, specs[0].window
-        self._first = self._capacity = 0
-        self.layers: list[LayerCache] = []
+    def __init__(self, states: States, horizon: float, length_class: int) -> None:
+        self.states, self._horizon, self.length_class = states, horizon, length_class
+        self._snapshots: dict[int, States] = {}
+        self._floor = self._end = 0
+        """Between these, a pass may start without a snapshot."""
 
     @property
     def nbytes(self) -> int:
-        return self._capacity * bytes_per_position(self._specs, self._ops.dtype)
+        return sum(state.nbytes for states in (self.states, *self._snapshots.values()) for state in states.values())
 
-    def arrays(self) -> list[mx.array]:
-        return [layer.entries for layer in self.layers]
+    @property
+    def snapshot_bytes(self) -> int:
+        own = sum(state.bytes_for(1 << 31) for state in self._forgetful().values())
+        return max(own, self._horizon < math.inf)
 
-    def can_resume(self, position: int) -> bool:
-        return self._first <= self._first_needed(position)
+    @property
+    def snapshots(self) -> list[int]:
+        return sorted(self._snapshots)
+
+    def arrays(self) -> list[Any]:
+        return [state.arrays() for state in self.states.values()]
+
+    def resumes_at(self, position: int) -> int:
+        if position >= self._floor:
+            return min(position, self._end)
+        return max((taken for taken in self._snapshots if taken <= position), default=0)
+
+    def snapshot(self, position: int, permit: Permit) -> None:
+        assert self._floor <= position <= self._end
+        if self._horizon < math.inf and position not in self._snapshots:
+            self._snapshots[position] = _copied(self._forgetful(), position, permit)
+
+    def forget(self, position: int) -> None:
+        self._snapshots.pop(position, None)
 
     def reserve(self, start: int, count: int, expected: int, permit: Permit) -> None:
-        end = start + count
-        if end <= self._first + self._capacity:
-            return
-        first = self._first_needed(start)
-        # A prompt gets its room at once. A reply grows by an eighth, so that copying stays linear in its length.
-        capacity = (expected + 1 if expected > end else end + start // 8) - first
-        if self._window:
-            capacity = min(capacity, self._window + count + STEP // 2)
-        self._move(self, first, start, capacity + -capacity % STEP, permit)
+        if start < self._floor:
+            self.states |= _copied(self._snapshots[start] if start else self._forgetful(), start, permit)
+            self._floor = start
+        if start < self._end:
+            self._snapshots, self._end = self._snapshots_to(start), start
+        growths = [(state, state.growth(start, count, expected)) for state in self.states.values()]
+        if growing := [(state, more) for state, more in growths if more is not None]:
+            permit(sum(more for _, more in growing))
+            for state, _ in growing:
+                state.reserve(start, count, expected)
 
-    def copy(self, length: int, permit: Permit) -> "AttentionCache":
-        twin, first = AttentionCache(self._ops, self._specs, self.regime), self._first_needed(length)
-        twin._move(self, first, length, (length - first) // STEP * STEP + STEP, permit)
+    def advance(self, segment: Segment) -> None:
+        """Note a pass."""
+        self._end = segment.start + segment.count
+        if self._end > self._horizon:
+            self._floor = max(
+                self._floor, self._end - (MAX_DRAFT if segment.drafted == segment.count else segment.drafted)
+            )
+
+    def copy(self, length: int, permit: Permit) -> "LayerStates":
+        states = self.states | (self._snapshots[length] if 0 < length < self._floor else {})
+        twin = LayerStates(_copied(states, length, permit), self._horizon, self.length_class)
+        twin._snapshots, twin._end = self._snapshots_to(length), length
+        twin._floor = length if length > self._horizon else 0
         return twin
 
-    def _first_needed(self, position: int) -> int:
-        return max(0, position + 1 - self._window) if self._window else 0
+    def _forgetful(self) -> States:
+        return {owner: state for owner, state in self.states.items() if state.horizon < math.inf}
 
-    def _move(self, source: "AttentionCache", first: int, end: int, capacity: int, permit: Permit) -> None:
-        """Hold the source's positions [first, end) in new arrays."""
-        permit((capacity - self._capacity) * bytes_per_position(self._specs, self._ops.dtype))
-        ops, begin = self._ops, first - source._first
-        for index, spec in enumerate(self._specs):  # one layer at a time, so that old and new never both exist whole
-            if end > first:
-                entries = ops.copy_entries(source.layers[index].entries, begin, begin + end - first, capacity)
-            else:
-                entries = ops.allocate((spec.slots, capacity, spec.head_size), ops.dtype)
-            self.layers[index : index + 1] = [LayerCache(entries, first)]
-        self._first, self._capacity = first, capacity
+    def _snapshots_to(self, position: int) -> dict[int, States]:
+        return {taken: states for taken, states in self._snapshots.items() if taken <= position}
 
 
-def bytes_per_position(specs: Sequence[AttentionSpec], dtype: mx.Dtype) -> int:
-    return sum(spec.slots * spec.head_size for spec in specs) * dtype.size
+def states_of(owner: Hashable, segments: Sequence[Segment]) -> list[Any]:
+    return [segment.cache.states[owner] for segment in segments]  # type: ignore[attr-defined]
+
+
+def _copied(states: States, length: int, permit: Permit) -> States:
+    permit(sum(state.bytes_for(length) for state in states.values()))
+    copies = {owner: state.copy(length) for owner, state in states.items()}
+    # Until then they would keep their sources alive, which a GPU could not write in place.
+    mx.async_eval([state.arrays() for state in copies.values()])  # type: ignore[no-untyped-call]
+    return copies

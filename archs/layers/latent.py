@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from mlx_run.archs.layers.blocks import Linear, Rotations
-from mlx_run.archs.layers.rope import Pairing
+from mlx_run.archs.layers.keys import Keys, spans
+from mlx_run.archs.layers.layer import Parts
+from mlx_run.archs.layers.mlp import Linear
+from mlx_run.archs.layers.rope import Rotary
+from mlx_run.archs.network import Segment
 from mlx_run.archs.ops.plain import Ops
-from mlx_run.archs.ops.specs import AttentionSpec, Norm, Span
+from mlx_run.archs.ops.specs import AttentionSpec, Branch, Norm, Rotation, Span
 from mlx_run.quant.packed import Fused, Packed
 
 # Heads are expanded in groups whose keys have at most this many numbers, so that memory does not grow with the prompt.
@@ -27,24 +30,41 @@ class LatentAttention:
     value_up: Packed
     """[heads, value size, latent]"""
     output: Linear
+    rotary: Rotary
+    """For the queries, and for the entries."""
 
-    def __call__(self, ops: Ops, x: mx.array, spans: Sequence[Span], rotations: Rotations) -> mx.array:
-        spec, tokens, (_, latent, plain) = self.spec, x.shape[0], self.key_up.shape
-        rotary = spec.head_size - latent
+    @property
+    def owner(self) -> "LatentAttention":
+        return self
+
+    def new_state(self, ops: Ops) -> Keys:
+        return Keys(ops, self.spec)
+
+    def project(self, ops: Ops, x: mx.array, rotations: Sequence[Rotation]) -> Parts:
+        spec, plain = self.spec, self.key_up.shape[-1]
         down = ops.linear(x, self.down)
         queries, entries = down[:, : -spec.head_size], down[:, None, -spec.head_size :]
         if self.query_up:
             queries = ops.linear(ops.norm(queries, self.query_up[0]), self.query_up[1])
-        query_rotation = rotations(Pairing(plain + rotary, rotary // 2, first=plain, interleaved=True))
-        entry_rotation = rotations(Pairing(spec.head_size, rotary // 2, first=latent, interleaved=True))
-        queries = ops.rotate(queries.reshape(tokens, spec.heads, -1), query_rotation, spec.heads)
-        entries = ops.rotate(entries, entry_rotation, 1, self.latent_norm)
-        if len(spans) == 1 and ops.expands_latent_from and tokens >= ops.expands_latent_from:
-            return self._expanded(ops, queries, ops.store(entries, spans[0]), spans[0])
+        queries = ops.rotate(queries.reshape(x.shape[0], spec.heads, -1), rotations[0], spec.heads)
         # Absorbed: the queries go into the latent's space and the result comes out of it, so the cache is used as is.
         absorbed = mx.concatenate([ops.per_head(queries[..., :plain], self.key_up), queries[..., plain:]], axis=-1)
-        attended = ops.attend(absorbed, spans, spec, entries).reshape(tokens, spec.heads, latent)
-        return ops.per_head(attended, self.value_up).reshape(tokens, -1)
+        expands = ops.expands_latent_from and x.shape[0] >= ops.expands_latent_from
+        return absorbed, ops.rotate(entries, rotations[1], 1, self.latent_norm), queries if expands else None
+
+    def mix(self, ops: Ops, parts: Parts, segments: Sequence[Segment]) -> Parts:
+        """Latents or values. Whichever form of the queries is not used is never evaluated."""
+        (absorbed, entries, queries), held = parts, spans(self, segments)
+        if queries is not None and len(held) == 1:
+            return None, self._expanded(ops, queries, ops.store(entries, held[0]), held[0])
+        return ops.attend(absorbed, held, self.spec, entries), None
+
+    def finish(self, ops: Ops, mixed: Parts) -> Branch:
+        latents, values = mixed
+        if values is None:
+            tokens = latents.shape[0]
+            values = ops.per_head(latents.reshape(tokens, self.spec.heads, -1), self.value_up).reshape(tokens, -1)
+        return self.output.branch(ops, values)
 
     def _expanded(self, ops: Ops, queries: mx.array, held: mx.array, span: Span) -> mx.array:
         """Ordinary attention on keys and values made for this pass: half the work for each pair of query and key."""

@@ -1,6 +1,6 @@
-"""Rotary positions: plain, linear, Llama 3's and LongRoPE."""
+"""Rotary positions."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,27 +9,18 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_run.archs.load.settings import RotaryConfig, Values
+from mlx_run.archs.network import Segment
 from mlx_run.archs.ops.specs import Rotation
-from mlx_run.errors import ModelFileError, UnsupportedError
 
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """A sequence longer than `limit` is in regime 1, at all its positions; any other is in regime 0."""
+    """A sequence longer than `limit` is in length class 1, at all its positions; any other is in class 0."""
 
     frequencies: NDArray[np.float64]
-    """[regimes, pairs]"""
+    """[classes, pairs]"""
     magnitudes: NDArray[np.float64]
     limit: int | None = None
-
-    def regime(self, length: int) -> int:
-        return int(self.limit is not None and length > self.limit)
-
-    def waves(self, positions: NDArray[Any], regimes: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Cosines and sines [tokens, pairs], in float64: a float32 angle is off by 0.01 at position 100,000."""
-        angles, magnitudes = positions[:, None] * self.frequencies[regimes], self.magnitudes[regimes, None]
-        return np.cos(angles) * magnitudes, np.sin(angles) * magnitudes
 
 
 @dataclass(frozen=True)
@@ -62,52 +53,20 @@ class Pairing:
         return Rotation(mx.array(cos), mx.array(sin), self._partners)
 
 
-def make_rope(config: RotaryConfig, position_scale: float = 1.0) -> Rope:
-    plain = position_scale * config.rope_theta ** (-np.arange(0, config.rotary_size, 2) / config.rotary_size)
-    try:
-        with np.errstate(all="ignore"):
-            rope = _scaled(plain, config.rope_scaling or {}, config)
-        if not (np.isfinite(rope.frequencies).all() and np.isfinite(rope.magnitudes).all()):
-            raise ValueError("a factor is zero or not a number")
-    except (KeyError, TypeError, ValueError, ArithmeticError) as error:
-        reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        raise ModelFileError(f"The model's rope scaling is not valid ({reason}); download it again.") from None
-    return rope
+@dataclass(frozen=True)
+class Rotary:
+    """What a mixer needs of a pass's positions. Layers with equal ones share the work."""
+
+    rope: Rope
+    pairings: tuple[Pairing, ...]
+
+    def __call__(self, segments: Sequence[Segment]) -> tuple[Rotation, ...]:
+        classes = np.repeat([each.cache.length_class for each in segments], [each.count for each in segments])
+        # In float64: a float32 angle is off by 0.01 at position 100,000.
+        angles = positions(segments)[:, None] * self.rope.frequencies[classes]
+        waves = [wave(angles) * self.rope.magnitudes[classes, None] for wave in (np.cos, np.sin)]
+        return tuple(pairing.rotation(*waves) for pairing in self.pairings)
 
 
-def scaling_type(scaling: Values, unstated: str = "default") -> str:
-    name = scaling.get("rope_type") or scaling.get("type") or unstated
-    return "longrope" if name == "su" else name
-
-
-def _scaled(plain: NDArray[np.float64], scaling: Values, config: RotaryConfig) -> Rope:
-    match scaling_type(scaling):
-        case "default":
-            frequencies = plain
-        case "linear":
-            frequencies = plain / float(scaling["factor"])
-        case "llama3":
-            turns = float(scaling["original_max_position_embeddings"]) * plain / (2 * math.pi)
-            low, high = float(scaling["low_freq_factor"]), float(scaling["high_freq_factor"])
-            kept = np.clip((turns - low) / (high - low), 0, 1)
-            frequencies = plain * (kept + (1 - kept) / float(scaling["factor"]))
-        case "longrope":
-            return _longrope(plain, scaling, config)
-        case other:
-            name = "YaRN" if other == "yarn" else repr(other)
-            raise UnsupportedError(f"This model needs {name} rope scaling, which mlx-run lacks; choose another model.")
-    return Rope(frequencies[None], np.ones(1))
-
-
-def _longrope(plain: NDArray[np.float64], scaling: Values, config: RotaryConfig) -> Rope:
-    limit = int(scaling.get("original_max_position_embeddings") or config.original_max_position_embeddings or 0)
-    if limit < 2:
-        raise KeyError("original_max_position_embeddings")
-    factors = [np.array(scaling[f"{regime}_factor"], np.float64) for regime in ("short", "long")]
-    if any(each.shape != plain.shape for each in factors):
-        raise ValueError(f"it needs two lists of {len(plain)} factors")
-    stretch = float(scaling.get("factor") or config.max_position_embeddings / limit)
-    usual = scaling.get("attention_factor") or math.sqrt(1 + math.log(max(stretch, 1)) / math.log(limit))
-    magnitudes = np.array([float(scaling.get(f"{regime}_mscale") or usual) for regime in ("short", "long")])
-    differ = (factors[0] != factors[1]).any() or magnitudes[0] != magnitudes[1]
-    return Rope(plain / np.stack(factors), magnitudes, limit if differ else None)
+def positions(segments: Sequence[Segment]) -> NDArray[np.int64]:
+    return np.concatenate([np.arange(segment.start, segment.start + segment.count) for segment in segments])

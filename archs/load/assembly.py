@@ -8,14 +8,16 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_run.archs.decoder import Decoder
-from mlx_run.archs.layers.blocks import Attention, AttentionBlock, Experts, Layer, Linear, Mlp
-from mlx_run.archs.layers.rope import Pairing, Rope
+from mlx_run.archs.layers.attention import Attention
+from mlx_run.archs.layers.experts import Experts
+from mlx_run.archs.layers.layer import Layer, Mixer
+from mlx_run.archs.layers.mlp import Linear, Mlp
+from mlx_run.archs.layers.rope import Pairing, Rope, Rotary
 from mlx_run.archs.load.binder import Binder, Name
 from mlx_run.archs.load.settings import Config, RotaryConfig, SwigluConfig
 from mlx_run.archs.ops.plain import SWIGLU
 from mlx_run.archs.ops.specs import AttentionSpec, Norm, Routing
 from mlx_run.quant.files.matrices import Matrix, Rows, stack
-from mlx_run.quant.packed import Packed
 
 EMBEDDING = Name("model.embed_tokens", "token_embd")
 FINAL_NORM = Name("model.norm", "output_norm")
@@ -87,13 +89,14 @@ def rotary_attention(
     binder: Binder,
     config: RotaryConfig,
     spec: AttentionSpec,
+    rope: Rope,
     qkv: Sequence[Projection],
     output_bias: bool = False,
     output_name: Name = OUTPUT,
 ) -> Attention:
     output = projection(binder, output_name, config.hidden_size, spec.heads * spec.head_size, output_bias)
-    pairing = Pairing(spec.head_size, config.rotary_size // 2)
-    return Attention(spec, linear(binder, *qkv), linear(binder, output), pairing)
+    rotary = Rotary(rope, (Pairing(spec.head_size, rope.frequencies.shape[-1]),))
+    return Attention(spec, linear(binder, *qkv), linear(binder, output), rotary)
 
 
 def swiglu_parts(
@@ -154,15 +157,14 @@ def experts(
 
 
 def layer(
-    binder: Binder, norm: BindNorm, attention: AttentionBlock, mlp: Mlp | Experts, names: Sequence[Name] = LAYER_NORMS
+    binder: Binder, norm: BindNorm, mixer: Mixer, mlp: Mlp | Experts, names: Sequence[Name] = LAYER_NORMS
 ) -> Layer:
-    return Layer(norm(binder, names[0]), attention, norm(binder, names[1]), mlp)
+    return Layer(norm(binder, names[0]), mixer, norm(binder, names[1]), mlp)
 
 
 def decoder(
     binder: Binder,
     config: Config,
-    positions: Rope | Packed,
     layers: Sequence[Layer],
     norm: Norm,
     *,
@@ -184,4 +186,4 @@ def decoder(
     embedding = replace(embedding, factor=embedding.factor * embedding_scale)
     head = replace(head, factor=head.factor / logit_divisor)
     sizes = (config.vocab_size, config.max_position_embeddings)
-    return Decoder(binder.ops, *sizes, embedding, positions, layers, norm, Linear((head,), bias))
+    return Decoder(binder.ops, *sizes, embedding, layers, norm, Linear((head,), bias))

@@ -7,8 +7,6 @@ from importlib import import_module
 
 from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.families import FAMILIES, Family
-from mlx_run.archs.layers.blocks import Experts
-from mlx_run.archs.layers.cache import STEP, bytes_per_position
 from mlx_run.archs.load.binder import Binder, Ledger
 from mlx_run.archs.load.mlx_lm_adapter import MlxLmBlueprint
 from mlx_run.archs.load.settings import Config
@@ -17,7 +15,6 @@ from mlx_run.errors import InputError, ModelFileError, UnsupportedError
 from mlx_run.progress import Progress, silent
 from mlx_run.quant.files.checkpoint import Checkpoint, no_weights
 from mlx_run.quant.forms import AFFINE_BITS
-from mlx_run.quant.packed import Packed
 from mlx_run.quant.repack.filling import Planner, Repacker
 
 # The version of the folders that `mlx-run convert` writes, and where config.json holds it.
@@ -62,14 +59,28 @@ class Blueprint:
     def active_bytes(self) -> int:
         """What decoding one token reads: not the experts that it passes over, nor the tables that it looks up."""
         outline = self._outline
-        unread = sum(layer.mlp.idle_bytes for layer in outline.layers if isinstance(layer.mlp, Experts))
+        unread = sum(layer.idle_bytes for layer in outline.layers)
         unread += 0 if self.config.tie_word_embeddings else outline.embedding.nbytes
-        return self.weight_bytes - unread - (outline.positions.nbytes if isinstance(outline.positions, Packed) else 0)
+        return self.weight_bytes - unread - (outline.position_table.nbytes if outline.position_table else 0)
+
+    def layer_cache_bytes(self, length: int) -> list[int]:
+        mixers = (layer.mixer for layer in self._outline.layers)
+        return [mixer.new_state(self.ops).bytes_for(length) if mixer.owner is mixer else 0 for mixer in mixers]
 
     def cache_bytes(self, length: int) -> int:
-        specs = [layer.attention.spec for layer in self._outline.layers]
-        held = min(length, specs[0].window + STEP) if specs[0].window else length
-        return held * bytes_per_position(specs, self.ops.dtype)
+        return sum(self.layer_cache_bytes(length))
+
+    @property
+    def position_bytes(self) -> int:
+        """On average, over the whole context."""
+        return self.cache_bytes(self.context_length) // self.context_length
+
+    @property
+    def cuts(self) -> list[int]:
+        """The layers with which a later rank may begin: none from there on reads an earlier one's state."""
+        mixers = [layer.mixer for layer in self._outline.layers]
+        owners = [mixers.index(mixer.owner) for mixer in mixers]
+        return [cut for cut in range(1, len(mixers)) if min(owners[cut:]) >= cut]
 
     def build(self, progress: Progress = silent, parts: set[int | None] | None = None) -> Decoder:
         """Read and repack the weights: all, or only those of the given parts, without which the rest cannot run."""

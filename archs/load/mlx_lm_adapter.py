@@ -63,6 +63,10 @@ class MlxLmBlueprint:
         entry = 2 * (self._number("num_key_value_heads") or heads) * size * self.ops.dtype.size
         return length * self._number("num_hidden_layers", "n_layer") * entry
 
+    @property
+    def position_bytes(self) -> int:
+        return self.cache_bytes(1)
+
     def build(self, progress: Progress = silent) -> "MlxLmNetwork":
         from mlx.nn.layers.quantized import quantize
         from mlx_lm.utils import load_model
@@ -80,7 +84,7 @@ class MlxLmBlueprint:
                 f"Neither mlx-run nor mlx-lm can load {self.checkpoint.path.name}: {reason}"
             ) from None
         progress("Loading", self.weight_bytes, self.weight_bytes)
-        return MlxLmNetwork(model, Ops(self.ops.dtype), vocab_size, self.context_length, self.cache_bytes(1))
+        return MlxLmNetwork(model, Ops(self.ops.dtype), vocab_size, self.context_length, self.position_bytes)
 
 
 def _may_be_known(config: dict[str, Any]) -> bool:
@@ -97,7 +101,7 @@ def _can_quantise(path: str, module: Any) -> bool:
 
 
 class MlxLmCache:
-    regime = 0
+    length_class = snapshot_bytes = 0
 
     def __init__(self, layers: list[Any], position_bytes: int, length: int = 0) -> None:
         from mlx_lm.models.cache import KVCache
@@ -105,13 +109,20 @@ class MlxLmCache:
         self.layers, self.length, self._position_bytes = layers, length, position_bytes
         self.rewinds = all(type(layer) is KVCache for layer in layers)
         self._permitted = 0
+        self.snapshots: list[int] = []
 
     @property
     def nbytes(self) -> int:
         return max(self.length, self._permitted) * self._position_bytes
 
-    def can_resume(self, position: int) -> bool:
-        return self.rewinds or position == self.length
+    def resumes_at(self, position: int) -> int:
+        return min(position, self.length) if self.rewinds or position >= self.length else 0
+
+    def snapshot(self, position: int, permit: Permit) -> None:
+        """It takes none."""
+
+    def forget(self, position: int) -> None:
+        pass
 
     def reserve(self, start: int, count: int, expected: int, permit: Permit) -> None:
         if start + count > self._permitted:
@@ -134,11 +145,12 @@ class MlxLmNetwork:
     vocab_size: int
     context_length: int
     position_bytes: int
+    predictor = None
 
-    def regime(self, length: int) -> int:
+    def length_class(self, length: int) -> int:
         return 0
 
-    def new_cache(self, regime: int) -> MlxLmCache:
+    def new_cache(self, length_class: int) -> MlxLmCache:
         from mlx_lm.models.cache import make_prompt_cache
 
         return MlxLmCache(make_prompt_cache(self.model), self.position_bytes)

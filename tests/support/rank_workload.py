@@ -1,4 +1,4 @@
-"""Run by each rank, and by the test itself: replies that chunk, draft, batch, share prefixes and change regime."""
+"""Run by each rank and by the test: replies that chunk, draft, batch, share prefixes and change length class."""
 
 import json
 import sys

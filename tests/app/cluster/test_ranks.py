@@ -82,11 +82,12 @@ def test_a_server_answers_and_ends_when_a_rank_dies(tmp_path, victim):
 
 @given(st.integers(4, 60), st.integers(0, 300), st.lists(st.integers(1, 100), min_size=2, max_size=4))
 def test_every_layer_has_one_rank_and_every_rank_a_layer(count, rest, rooms):
-    shares = divide([100] * count, rest, rooms)
+    shares = divide([100] * count, rest, rooms, range(1, count))
     assert [layer for share in shares for layer in share] == list(range(count))
     assert len(shares) == len(rooms)
     assert all(shares)
 
 
 def test_layers_follow_memory():
-    assert divide([100] * 31, 100, [16, 48]) == [range(7), range(7, 31)]
+    assert divide([100] * 31, 100, [16, 48], range(1, 31)) == [range(7), range(7, 31)]
+    assert divide([100] * 31, 100, [48, 16], range(1, 9)) == [range(8), range(8, 31)]

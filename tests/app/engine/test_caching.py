@@ -6,7 +6,8 @@ from support.tiny import FAMILY_NAMES
 
 from mlx_run.app.engine import prefixes
 from mlx_run.app.engine.drafting import Drafter
-from mlx_run.archs.layers import cache, latent
+from mlx_run.archs.layers import keys, latent
+from mlx_run.archs.network import MAX_DRAFT
 from mlx_run.archs.ops import plain as ops
 
 EXACT = {"temperature": 0, "ignore_eos": True, "logprobs": 0}
@@ -20,14 +21,18 @@ def assert_as_fresh(model, prompt, reply, every=1):
         assert reply.logprobs[place].logprob == pytest.approx(fresh.max(), abs=2e-4)
 
 
+def first_state(stream):
+    return next(iter(stream._job.cache.states.values()))
+
+
 @pytest.fixture
 def small_steps(monkeypatch):
     """So that short sequences grow their caches and wrap their windows many times."""
-    monkeypatch.setattr(cache, "STEP", 8)
+    monkeypatch.setattr(keys, "STEP", 8)
 
 
 @pytest.mark.parametrize("family", FAMILY_NAMES)
-def test_decoding_equals_a_fresh_pass_across_chunks_windows_blocks_and_regimes(load, prompt, small_steps, family):
+def test_decoding_equals_a_fresh_pass_across_chunks_windows_and_length_classes(load, prompt, small_steps, family):
     model = load(family)
     model._engine.chunk = 17
     reply = model.generate(prompt[:50], max_tokens=30, **EXACT)
@@ -50,14 +55,14 @@ def test_a_window_bounds_the_cache(load, prompt, small_steps):
     model = load("phi3")
     model._engine.chunk = 16
     stream = model.stream(prompt[:200], max_tokens=100, **EXACT)
-    capacities = {stream._job.cache.layers[0].entries.shape[1] for _ in stream if stream._job.cache}
-    assert max(capacities) <= 23 + 16 + 2 * 8
+    capacities = {first_state(stream).entries.shape[1] for _ in stream if stream._job.cache}
+    assert max(capacities) <= 23 + MAX_DRAFT + 2 * 8
 
 
 def test_latent_attention_caches_one_entry_a_token(load, prompt):
     stream = load("glm").stream(prompt[:9], **EXACT)
     next(stream)
-    assert stream._job.cache.layers[0].entries.shape[::2] == (1, 64 + 8)
+    assert first_state(stream).entries.shape[::2] == (1, 64 + 8)
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3", "phimoe", "glm"])

@@ -40,7 +40,7 @@ def test_builds_without_allocating_and_has_the_published_size(name):
 
 
 def test_cached_values_for_each_token_and_layer():
-    assert outline("GLM-4.7-Flash").cache_bytes(10_000) == 10_000 * 47 * 576 * 2
+    assert outline("GLM-4.7-Flash").cache_bytes(10_240) == 10_240 * 47 * 576 * 2
     assert outline("StarCoder").cache_bytes(8192) == 8192 * 40 * (128 + 128) * 2
 
 

@@ -1,0 +1,43 @@
+"""Attention with grouped queries."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlx_run.archs.layers.keys import Keys, spans
+from mlx_run.archs.layers.layer import Parts
+from mlx_run.archs.layers.mlp import Linear
+from mlx_run.archs.layers.rope import Rotary
+from mlx_run.archs.network import Segment
+from mlx_run.archs.ops.plain import Ops
+from mlx_run.archs.ops.specs import AttentionSpec, Branch, Norm, Rotation
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """`qkv` gives all the queries, then the keys, then the values."""
+
+    spec: AttentionSpec
+    qkv: Linear
+    output: Linear
+    rotary: Rotary | None
+    head_norm: Norm | None = None
+
+    @property
+    def owner(self) -> "Attention":
+        return self
+
+    def new_state(self, ops: Ops) -> Keys:
+        return Keys(ops, self.spec)
+
+    def project(self, ops: Ops, x: mx.array, rotations: Sequence[Rotation]) -> Parts:
+        spec = self.spec
+        heads = ops.linear_heads(x, self.qkv.weights, self.qkv.bias, spec.head_size)
+        return (ops.rotate(heads, rotations[0], spec.heads + spec.kv_heads, self.head_norm) if rotations else heads,)
+
+    def mix(self, ops: Ops, parts: Parts, segments: Sequence[Segment]) -> Parts:
+        return (ops.attend(parts[0], spans(self, segments), self.spec),)
+
+    def finish(self, ops: Ops, mixed: Parts) -> Branch:
+        return self.output.branch(ops, mixed[0])

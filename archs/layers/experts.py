@@ -1,0 +1,31 @@
+"""A mixture of experts."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlx_run.archs.layers.mlp import Mlp
+from mlx_run.archs.ops.plain import Ops
+from mlx_run.archs.ops.specs import Branch, Routing
+from mlx_run.quant.packed import Fused, Packed
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    router: Packed
+    routing: Routing
+    gate_up: Fused
+    down: Fused
+    shared: Mlp | None = None
+    """A shared expert that could not join the stack."""
+
+    @property
+    def idle_bytes(self) -> int:
+        """Of the experts that one token does not use."""
+        stacked, used = self.down[0].shape[0], self.routing.count + (self.routing.shared is not None)
+        return sum(stack.nbytes for stack in (*self.gate_up, *self.down)) * (stacked - used) // stacked
+
+    def __call__(self, ops: Ops, x: mx.array) -> Branch:
+        chosen, weights = ops.route(ops.exact_linear(x, self.router), self.routing)
+        mixed = ops.experts(x, self.gate_up, self.down, chosen, weights)
+        return Branch(mixed if self.shared is None else mixed + self.shared(ops, x).values)

@@ -1,0 +1,61 @@
+"""From settings to rotary frequencies: plain, linear, Llama 3's and LongRoPE."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlx_run.archs.layers.rope import Rope
+from mlx_run.archs.load.settings import RotaryConfig, Values
+from mlx_run.errors import ModelFileError, UnsupportedError
+
+
+def make_rope(config: RotaryConfig, position_scale: float = 1.0) -> Rope:
+    plain = position_scale * config.rope_theta ** (-np.arange(0, config.rotary_size, 2) / config.rotary_size)
+    try:
+        with np.errstate(all="ignore"):
+            rope = _scaled(plain, config.rope_scaling or {}, config)
+        if not (np.isfinite(rope.frequencies).all() and np.isfinite(rope.magnitudes).all()):
+            raise ValueError("a factor is zero or not a number")
+    except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise ModelFileError(f"The model's rope scaling is not valid ({reason}); download it again.") from None
+    return rope
+
+
+def scaling_type(scaling: Values, unstated: str = "default") -> str:
+    name = scaling.get("rope_type") or scaling.get("type") or unstated
+    return "longrope" if name == "su" else name
+
+
+def _scaled(plain: NDArray[np.float64], scaling: Values, config: RotaryConfig) -> Rope:
+    match scaling_type(scaling):
+        case "default":
+            frequencies = plain
+        case "linear":
+            frequencies = plain / float(scaling["factor"])
+        case "llama3":
+            turns = float(scaling["original_max_position_embeddings"]) * plain / (2 * math.pi)
+            low, high = float(scaling["low_freq_factor"]), float(scaling["high_freq_factor"])
+            kept = np.clip((turns - low) / (high - low), 0, 1)
+            frequencies = plain * (kept + (1 - kept) / float(scaling["factor"]))
+        case "longrope":
+            return _longrope(plain, scaling, config)
+        case other:
+            name = "YaRN" if other == "yarn" else repr(other)
+            raise UnsupportedError(f"This model needs {name} rope scaling, which mlx-run lacks; choose another model.")
+    return Rope(frequencies[None], np.ones(1))
+
+
+def _longrope(plain: NDArray[np.float64], scaling: Values, config: RotaryConfig) -> Rope:
+    limit = int(scaling.get("original_max_position_embeddings") or config.original_max_position_embeddings or 0)
+    if limit < 2:
+        raise KeyError("original_max_position_embeddings")
+    factors = [np.array(scaling[f"{kind}_factor"], np.float64) for kind in ("short", "long")]
+    if any(each.shape != plain.shape for each in factors):
+        raise ValueError(f"it needs two lists of {len(plain)} factors")
+    stretch = float(scaling.get("factor") or config.max_position_embeddings / limit)
+    usual = scaling.get("attention_factor") or math.sqrt(1 + math.log(max(stretch, 1)) / math.log(limit))
+    magnitudes = np.array([float(scaling.get(f"{kind}_mscale") or usual) for kind in ("short", "long")])
+    differ = (factors[0] != factors[1]).any() or magnitudes[0] != magnitudes[1]
+    return Rope(plain / np.stack(factors), magnitudes, limit if differ else None)
