@@ -1,12 +1,10 @@
 """From a model's name to a model that is ready to run."""
 
-from os import PathLike
-
 from mlx_run.app import cluster
 from mlx_run.app.api.model import Model
 from mlx_run.app.engine.scheduler import Engine
-from mlx_run.app.exchange.options import checked_context, model_defaults
-from mlx_run.app.library.resolve import resolve
+from mlx_run.app.exchange.options import checked_context, default_context, model_defaults
+from mlx_run.app.library.resolve import Ref, resolve
 from mlx_run.app.system import memory
 from mlx_run.app.text.loading import tokenizer_for
 from mlx_run.app.text.tokenizer import Tokenizer
@@ -14,9 +12,6 @@ from mlx_run.archs.load.blueprint import Blueprint, plan
 from mlx_run.archs.load.mlx_lm_adapter import MlxLmBlueprint
 from mlx_run.archs.ops.devices import choose_ops
 from mlx_run.progress import Progress, silent
-from mlx_run.quant.files.checkpoint import open_checkpoint
-
-Ref = str | PathLike[str] | None
 
 
 def load(
@@ -36,9 +31,11 @@ def load(
     # First, so that the other ranks learn of it if this one fails.
     link = cluster.connect()
     ops, found = choose_ops(dtype), resolve(ref, progress=progress)
-    checkpoint = open_checkpoint(found.path)
+    checkpoint = found.open()
     blueprint = plan(checkpoint, ops, quantize)
-    context = checked_context(context, blueprint.context_length, found.name)
+    context = checked_context(
+        context or default_context(checkpoint, blueprint.context_length), blueprint.context_length, found.name
+    )
 
     def needed(each: Blueprint | MlxLmBlueprint) -> int:
         return memory.needed_bytes(each.weight_bytes, each.cache_bytes, context)
@@ -61,4 +58,4 @@ def load(
 
 def load_tokenizer(ref: Ref = None) -> Tokenizer:
     """A model's tokenizer. Of a repository with safetensors, no weights are fetched."""
-    return tokenizer_for(open_checkpoint(resolve(ref, weights=False).path))
+    return tokenizer_for(resolve(ref, weights=False).open())

@@ -16,6 +16,8 @@ COMMANDS = (
     "infill",
     "models",
     "pull",
+    "rm",
+    "alias",
     "default",
     "inspect",
     "convert",

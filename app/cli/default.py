@@ -35,7 +35,7 @@ def _checked(model: str) -> str:
         return str(path)
     stored = find_stored(model)
     if stored and stored.whole:
-        summarise(stored.path)
+        summarise(model)
     else:
         downloadable(model)
         notice(f"It will be fetched when it is first used, or now by `mlx-run pull {model}`.")

@@ -20,14 +20,13 @@ def pull(model: Annotated[str, Argument(metavar="MODEL", help=_MODEL, autocomple
     from mlx_run.app.library.catalog import catalog_model
     from mlx_run.app.library.installed import describe
     from mlx_run.app.library.resolve import downloadable, local_path
-    from mlx_run.app.library.stores import HUB, OLLAMA, find_stored, hub_reference
+    from mlx_run.app.library.stores import HUB, find_stored, hub_reference
     from mlx_run.app.system.memory import format_bytes, memory_limit
 
     if local_path(model) and not hub_reference(model):
         raise InputError(f"{model} is a path, so there is nothing to fetch: run it with `mlx-run -m {model}`.")
     stored = find_stored(model)
-    # Ollama's model of the same short name is another file.
-    if stored and stored.whole and stored.source != HUB and not (stored.source == OLLAMA and catalog_model(model)):
+    if stored and stored.whole and stored.source != HUB:
         notice(f"It is already on this machine ({stored.source}), and runs from there.")
     else:
         with progress_bar(model) as progress:

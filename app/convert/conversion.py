@@ -16,7 +16,7 @@ from mlx_run.archs.load.blueprint import Blueprint, family_name, plan
 from mlx_run.archs.ops.devices import choose_ops
 from mlx_run.errors import UnsupportedError
 from mlx_run.progress import Progress, silent
-from mlx_run.quant.files.checkpoint import Checkpoint, open_checkpoint, read_json
+from mlx_run.quant.files.checkpoint import Checkpoint, read_json
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def convert(
 ) -> Conversion:
     """`dtype` is that of scales and of unquantised weights; by default, what the source stores."""
     check_free(out)
-    checkpoint = open_checkpoint(resolve(ref, progress=progress).path)
+    checkpoint = resolve(ref, progress=progress).open()
     blueprint = plan(checkpoint, choose_ops(dtype or stored_dtype(checkpoint)), quantize)
     if not isinstance(blueprint, Blueprint):
         raise UnsupportedError(

@@ -180,12 +180,18 @@ def checked_context(asked: int | None, trained: int, name: str) -> int:
     return asked
 
 
+def default_context(checkpoint: "Checkpoint", trained: int) -> int:
+    stated = checkpoint.metadata.get("general.default_context")
+    return stated if type(stated) is int and 2 <= stated < trained else trained
+
+
 def model_defaults(checkpoint: "Checkpoint") -> Options:
-    """What the model's maker recommends. A limit on length is not taken over: a reply runs to its end."""
+    """What the model's maker recommends. generation_config.json's limit on length is left: a reply runs to its end."""
     from mlx_run.quant.files.checkpoint import read_json
 
     keys = {name: option.gguf_key for name, option in OPTIONS.items() if option.gguf_key}
     if checkpoint.is_gguf:
+        keys = {name: option.gguf_key or name for name, option in OPTIONS.items() if option.in_requests}
         stated = {name: checkpoint.metadata.get(f"general.sampling.{key}") for name, key in keys.items()}
     else:
         file = checkpoint.path / "generation_config.json"

@@ -32,6 +32,37 @@ CATALOG = (
     ),
     _model("qwen3-1.7b", "unsloth/Qwen3-1.7B-GGUF/Qwen3-1.7B-Q4_K_M.gguf", "Qwen3 1.7B: quick, reasons", 1.11, 1.6),
     _model("qwen3", "Qwen/Qwen3-4B-GGUF/Qwen3-4B-Q4_K_M.gguf", "Qwen3 4B: reasons and calls tools", 2.50, 3.2),
+    _model("qwen3.5-2b", "unsloth/Qwen3.5-2B-GGUF/Qwen3.5-2B-Q4_K_M.gguf", "Qwen3.5 2B: quick", 1.28, 1.5),
+    _model(
+        "qwen3.5-4b", "unsloth/Qwen3.5-4B-GGUF/Qwen3.5-4B-Q4_K_M.gguf", "Qwen3.5 4B: reasons and calls tools", 2.74, 3.1
+    ),
+    _model(
+        "qwen3.5-9b", "unsloth/Qwen3.5-9B-GGUF/Qwen3.5-9B-Q4_K_M.gguf", "Qwen3.5 9B: reasons and calls tools", 5.68, 6.3
+    ),
+    _model(
+        "qwen3.5-35b",
+        "unsloth/Qwen3.5-35B-A3B-GGUF/Qwen3.5-35B-A3B-Q4_K_M.gguf",
+        "Qwen3.5 35B (3B active): reasons, codes and calls tools",
+        22.0,
+        23.7,
+    ),
+    _model(
+        "gemma4-e4b", "unsloth/gemma-4-E4B-it-GGUF/gemma-4-E4B-it-Q4_K_M.gguf", "Gemma 4 E4B: many languages", 4.98, 5.5
+    ),
+    _model(
+        "gemma4-26b",
+        "unsloth/gemma-4-26B-A4B-it-GGUF/gemma-4-26B-A4B-it-UD-Q4_K_M.gguf",
+        "Gemma 4 26B (4B active): many languages, calls tools",
+        16.9,
+        18.2,
+    ),
+    _model(
+        "gpt-oss-20b",
+        "ggml-org/gpt-oss-20b-GGUF/gpt-oss-20b-MXFP4.gguf",
+        "gpt-oss 20B (3.6B active): reasons, codes and calls tools",
+        12.1,
+        12.4,
+    ),
     _model(
         "phi3",
         "bartowski/Phi-3.5-mini-instruct-GGUF/Phi-3.5-mini-instruct-Q4_K_M.gguf",
@@ -56,7 +87,7 @@ CATALOG = (
     ),
 )
 
-_SUGGESTED = ("glm-4.7-flash", "qwen3", "qwen3-1.7b")
+_SUGGESTED = ("qwen3.5-35b", "gemma4-26b", "gpt-oss-20b", "qwen3.5-9b", "qwen3.5-4b", "qwen3.5-2b")
 _COMFORTABLE_SHARE = 0.8
 
 

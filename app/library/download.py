@@ -6,15 +6,16 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_url
-from huggingface_hub.utils import httpx, parse_ratelimit_headers
+from huggingface_hub.utils import httpx
 
 from mlx_run.app.library.hub_cache import cache_root, repo_folder
 from mlx_run.app.library.reference import HubReference, stays_inside
 from mlx_run.app.library.stores import HUB, StoredModel
-from mlx_run.app.library.transfer import DownloadError, Transfer
+from mlx_run.app.library.transfer import DownloadError, Transfer, asked_pause, retried
 from mlx_run.app.library.variants import Variant, find_variants, matching, name_of
 from mlx_run.app.system.memory import format_bytes
 from mlx_run.errors import Error, ModelNotFoundError
@@ -29,7 +30,8 @@ def pull(reference: HubReference, *, weights: bool = True, progress: Progress = 
     """Fetch whatever the cache lacks of the model's newest version. A cut download goes on where it stopped."""
     with _explained(reference):
         api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, library_name="mlx-run")
-        info = api.model_info(reference.repo, revision=reference.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
+        info = retried(partial(api.model_info, reference.repo, revision=reference.revision, timeout=timeout))
         repo = info.id if info.id.casefold() == reference.repo.casefold() else reference.repo
         commit = _hash(info.sha)
         files = [file.rfilename for file in info.siblings or () if stays_inside(file.rfilename)]
@@ -41,7 +43,7 @@ def pull(reference: HubReference, *, weights: bool = True, progress: Progress = 
         for file in variant.files(weights=weights):
             if not (snapshot / file).exists():
                 url = hf_hub_url(repo, file, revision=commit, endpoint=api.endpoint)
-                found = api.get_hf_file_metadata(url=url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+                found = retried(partial(api.get_hf_file_metadata, url=url, timeout=timeout))
                 blob = repo_folder(repo) / "blobs" / _hash(found.etag)
                 transfers.append(Transfer(url, found.size or 0, blob, snapshot / file))
         if transfers:
@@ -149,9 +151,7 @@ def _refusal(error: errors.HfHubHTTPError, reference: HubReference) -> Error:
             f"{repo} is not a repository on the hub{local}: check its spelling or, if it is private, {_SIGN_IN}."
         )
     if status == 429 or isinstance(error, errors.EgressLimitError):
-        limit = parse_ratelimit_headers(error.response.headers)
-        seconds = str(limit.reset_in_seconds) if limit else error.response.headers.get("Retry-After", "")
-        wait = f"{seconds} seconds" if seconds.isdigit() else "a few minutes"
+        wait = f"{seconds} seconds" if (seconds := asked_pause(error)) else "a few minutes"
         return DownloadError(f"The hub's rate limit is reached: try again in {wait}, or {_SIGN_IN} for a higher one.")
     if status in (401, 403):
         return DownloadError(

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,10 @@ def expand(path: str | os.PathLike[str]) -> Path:
 
 def exists(path: Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110 (Path's own raises for a name that is too long, or not permitted)
+
+
+def distinct(folders: Iterable[Path]) -> list[Path]:
+    return list(dict.fromkeys(folder.resolve() for folder in folders if exists(folder)))
 
 
 def children(folder: Path) -> list[Path]:

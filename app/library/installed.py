@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from mlx_run.app.library.files import children, read_object
-from mlx_run.app.library.stores import HUB, StoredModel, find_stored, stored_models
+from mlx_run.app.library.resolve import ResolvedModel, gone_alias
+from mlx_run.app.library.stores import ALIAS, HUB, StoredModel, stored_models
 from mlx_run.app.system.memory import memory_limit
 from mlx_run.errors import Error
 from mlx_run.home import home, write_whole
-from mlx_run.quant.files.split_gguf import part_names
+from mlx_run.quant.files.names import part_names
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,6 @@ def installed() -> list[InstalledModel]:
     return sorted(describe(stored_models()), key=lambda model: model.name.casefold())
 
 
-def find_installed(name: str) -> InstalledModel | None:
-    """By a listed name, a short name or a hub reference: never a path, and never over the network."""
-    stored = find_stored(name)
-    return describe([stored])[0] if stored else None
-
-
 def describe(models: Sequence[StoredModel]) -> list[InstalledModel]:
     """A header is read once, and what it says is kept until the model's files or mlx-run itself change."""
     cache = home() / "model-summaries.json"
@@ -50,11 +45,14 @@ def describe(models: Sequence[StoredModel]) -> list[InstalledModel]:
     described = []
     for model in models:
         if model.whole:
-            key, stamp = str(model.path), _stamp(model.path)
+            key = str(model.manifest or model.path)
+            stamp = _stamp(model.path) + (_stamp(model.manifest) if model.manifest else [])
             entry = known.get(key)
             if not entry or entry["stamp"] != stamp:
-                entry = fresh[key] = {"stamp": stamp, "facts": _read_facts(model.path)}
+                entry = fresh[key] = {"stamp": stamp, "facts": _read_facts(model)}
             facts = entry["facts"]
+        elif model.source == ALIAS:
+            facts = {"problem": gone_alias(model.name)}
         else:
             remedy = f"`mlx-run pull {model.name}` finishes it" if model.source == HUB else "download it again"
             facts = {"problem": f"Some of its files are missing: {remedy}."}
@@ -66,11 +64,11 @@ def describe(models: Sequence[StoredModel]) -> list[InstalledModel]:
     return described
 
 
-def _read_facts(path: Path) -> dict[str, Any]:
+def _read_facts(model: StoredModel) -> dict[str, Any]:
     from mlx_run.app.library.summary import summarise
 
     try:
-        summary = summarise(path)
+        summary = summarise(ResolvedModel.of(model))
     except Error as error:
         return {"problem": str(error)}
     return {"family": summary.family, "quantisation": summary.quantisation, "needed_bytes": summary.needed_bytes}

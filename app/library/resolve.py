@@ -1,33 +1,59 @@
 """From any way of naming a model to its files on this machine."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 from mlx_run.app.library.catalog import CATALOG, STARTER, catalog_model
 from mlx_run.app.library.files import exists, expand
+from mlx_run.app.library.ollama import with_layers
 from mlx_run.app.library.reference import HubReference
-from mlx_run.app.library.stores import find_stored, hub_reference, stored_models
+from mlx_run.app.library.stores import ALIAS, StoredModel, find_stored, hub_reference, stored_models
 from mlx_run.app.library.variants import is_quantisation
 from mlx_run.app.system.settings import default_model
 from mlx_run.errors import ModelNotFoundError
 from mlx_run.progress import Progress, silent
 
+if TYPE_CHECKING:
+    from mlx_run.quant.files.checkpoint import Checkpoint
+
 
 @dataclass(frozen=True)
 class ResolvedModel:
-    name: str
+    """Two names for the same thing are equal."""
+
+    name: str = field(compare=False)
     """As `mlx-run models` shows it; for a path, the file's or folder's own name."""
     path: Path
+    manifest: Path | None = None
+    """Ollama's, which lists the model's other layers."""
+    draft_model: str | None = None
+    """An alias may have one."""
+
+    @classmethod
+    def of(cls, stored: StoredModel) -> Self:
+        return cls(stored.name, stored.path.absolute(), stored.manifest, stored.draft_model)
+
+    def open(self) -> "Checkpoint":
+        from mlx_run.quant.files.checkpoint import open_checkpoint
+
+        checkpoint = open_checkpoint(self.path)
+        return with_layers(checkpoint, self.manifest) if self.manifest else checkpoint
 
 
-def resolve(
-    ref: str | os.PathLike[str] | None, *, download: bool = True, weights: bool = True, progress: Progress = silent
-) -> ResolvedModel:
+Ref = str | os.PathLike[str] | ResolvedModel | None
+
+
+def resolve(ref: Ref, *, download: bool = True, weights: bool = True, progress: Progress = silent) -> ResolvedModel:
     """A path comes first, then a model that is on the machine; only then is the hub asked.
 
     None is the user's default, else the starter. With `weights=False`, a tokenizer's files are enough.
     """
+    if isinstance(ref, ResolvedModel):
+        return ref
+    if not isinstance(ref, str | os.PathLike | None):
+        raise ModelNotFoundError(f"A model is named by a string or a path, not by {type(ref).__name__}.")
     if ref is not None:
         return _at_path(ref) or _by_name(ref, download, weights, progress)
     default = default_model()
@@ -86,17 +112,26 @@ def _by_name(ref: str | os.PathLike[str], download: bool, weights: bool, progres
         raise _no_such_path(os.fspath(ref))
     name = ref.strip()
     stored = find_stored(name, weights=weights)
+    if stored and stored.source == ALIAS and not stored.whole:
+        raise ModelNotFoundError(gone_alias(stored.name))
     # Where the hub cannot supply what is missing, opening the model will name it.
     if stored and (stored.whole or not hub_reference(name)):
-        return ResolvedModel(stored.name, stored.path)
+        return ResolvedModel.of(stored)
     reference = downloadable(name)
     if not download:
-        raise ModelNotFoundError(f"{name} is not on this machine, or not all of it: `mlx-run pull {name}` fetches it.")
+        ollamas = find_stored(f"{name}:latest") if catalog_model(name) else None
+        raise ModelNotFoundError(
+            f"{name} is not on this machine, or not all of it: `mlx-run pull {name}` fetches it."
+            + (f" Ollama's model is {ollamas.name}." if ollamas else "")
+        )
 
     from mlx_run.app.library.download import pull
 
-    fetched = pull(reference, weights=weights, progress=progress)
-    return ResolvedModel(fetched.name, fetched.path)
+    return ResolvedModel.of(pull(reference, weights=weights, progress=progress))
+
+
+def gone_alias(name: str) -> str:
+    return f"The model that {name} names is gone: `mlx-run alias` shows which, and `mlx-run rm {name}` drops the name."
 
 
 def _looks_like_path(name: str, reference: HubReference | None) -> bool:

@@ -1,19 +1,19 @@
-"""The models in the Hugging Face cache, LM Studio's folders and Ollama's store. Reads names, and changes nothing."""
+"""The models in the Hugging Face cache, LM Studio's folders and Ollama's store, and the user's aliases. Reads only."""
 
-import os
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mlx_run.app.library import ollama
+from mlx_run.app.library.aliases import Alias, aliases
 from mlx_run.app.library.catalog import catalog_model
-from mlx_run.app.library.files import children, exists, expand, files_under, read_object, read_stripped
+from mlx_run.app.library.files import children, distinct, exists, expand, files_under, read_object, read_stripped
 from mlx_run.app.library.hub_cache import cached_repos, published_files, snapshots
 from mlx_run.app.library.reference import MAIN, HubReference, parse_reference
 from mlx_run.app.library.variants import INDEX, Variant, find_variants, is_quantisation, matching, name_of
+from mlx_run.quant.files.names import shard_names
 
-HUB, LM_STUDIO, OLLAMA = "huggingface", "lmstudio", "ollama"
-OLLAMA_FOLDERS = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
+HUB, LM_STUDIO, OLLAMA, ALIAS = "huggingface", "lmstudio", "ollama", "alias"
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,24 @@ class StoredModel:
     path: Path
     source: str
     whole: bool = True
+    manifest: Path | None = None
+    """Ollama's, which lists the model's other layers."""
+    draft_model: str | None = None
 
 
 def stored_models() -> list[StoredModel]:
     """Each under a name of its own, by which `find_stored` finds it."""
+    return [*_in_stores(), *(_aliased(name, alias) for name, alias in aliases().items())]
+
+
+def _in_stores() -> list[StoredModel]:
     repos = [_hub_repo(repo) for repo in cached_repos()]
     repos += [_repo(repo, LM_STUDIO, [folder]) for repo, folder in _lm_studio_folders()]
+    ollamas = [StoredModel(name, file, OLLAMA, exists(file), manifest) for name, file, manifest in ollama.models()]
     models: dict[str, StoredModel] = {}
-    for model in [*(model for repo in repos for model in repo.values()), *_ollama_models()]:
-        name = f"{model.source}:{model.name}" if model.name.casefold() in models else model.name
+    for model in [*(model for repo in repos for model in repo.values()), *ollamas]:
+        is_taken = model.name.casefold() in models or _is_short_name(model.name)
+        name = f"{model.source}:{model.name}" if is_taken else model.name
         models.setdefault(name.casefold(), replace(model, name=name))
     return list(models.values())
 
@@ -47,16 +56,35 @@ def hub_reference(name: str) -> HubReference | None:
 
 def find_stored(name: str, *, weights: bool = True) -> StoredModel | None:
     """By a listed name, a short name or a hub reference. A whole copy comes before an incomplete one."""
+    for spelling, alias in aliases().items():
+        if spelling.casefold() == name.casefold():
+            return _aliased(spelling, alias)
+    return _find_in_stores(name, weights)
+
+
+def _aliased(name: str, alias: Alias) -> StoredModel:
+    path = Path(alias.model)
+    found = None if path.is_absolute() else _find_in_stores(alias.model, weights=True)
+    found = found or StoredModel(name, path, ALIAS, path.is_absolute() and exists(path))
+    return replace(found, name=name, source=ALIAS, draft_model=alias.draft_model)
+
+
+def _is_short_name(name: str) -> bool:
+    """It then means that one model, whatever Ollama calls so."""
+    return bool(catalog_model(name.partition(":")[0]) and hub_reference(name))
+
+
+def _find_in_stores(name: str, weights: bool) -> StoredModel | None:
     reference = hub_reference(name)
     if reference:
         for repo in _copies(reference, weights):
             chosen = matching([variant for variant, model in repo.items() if model.whole], reference)
             if len(chosen) == 1:
                 return repo[chosen[0]]
-        if reference.revision != MAIN:
+        if reference.revision != MAIN or _is_short_name(name):
             return None
     names = {f"{site}{name}{tag}".casefold() for site in ("", "hf.co/") for tag in ("", ":latest")}
-    named = [model for model in stored_models() if names & _spellings(model)]
+    named = [model for model in _in_stores() if names & _spellings(model)]
     return min(named, key=lambda model: not model.whole, default=None)
 
 
@@ -105,7 +133,8 @@ def _is_whole(variant: Variant, folder: Path, present: set[str], weights: bool) 
     listed = read_object(folder / INDEX).get("weight_map")
     if exists(folder / "model.safetensors") or not isinstance(listed, dict):
         return True
-    return all(exists(folder / name) for name in set(map(str, listed.values())))
+    here = {file.name for file in children(folder) if file.suffix == ".safetensors" and exists(file)}
+    return here >= shard_names(set(map(str, listed.values())), here)
 
 
 def _lm_studio_folders() -> Iterator[tuple[str, Path]]:
@@ -114,29 +143,6 @@ def _lm_studio_folders() -> Iterator[tuple[str, Path]]:
     homes = [expand(home) for home in (pointer, "~/.lmstudio", "~/.cache/lm-studio") if home]
     moved = [read_object(home / "settings.json").get("downloadsFolder") for home in homes]
     roots = [expand(root) for root in moved if root and isinstance(root, str)] + [home / "models" for home in homes]
-    for root in _distinct(roots):
+    for root in distinct(roots):
         for publisher in children(root):
             yield from ((f"{publisher.name}/{folder.name}", folder) for folder in children(publisher))
-
-
-def _ollama_models() -> Iterator[StoredModel]:
-    """manifests/HOST/NAMESPACE/MODEL/TAG names the blob that is the GGUF file."""
-    roots = (os.environ.get("OLLAMA_MODELS"), *OLLAMA_FOLDERS)
-    for root in _distinct(expand(root) for root in roots if root):
-        for manifest in files_under(root / "manifests"):
-            model, _, tag = manifest.removeprefix("registry.ollama.ai/").removeprefix("library/").rpartition("/")
-            if blob := _ollama_blob(root / "manifests" / manifest):
-                yield StoredModel(f"{model}:{tag}", root / "blobs" / blob, OLLAMA, exists(root / "blobs" / blob))
-
-
-def _ollama_blob(manifest: Path) -> str | None:
-    layers = read_object(manifest).get("layers")
-    for layer in layers if isinstance(layers, list) else ():
-        match layer:
-            case {"mediaType": "application/vnd.ollama.image.model", "digest": str(digest)}:
-                return digest.replace(":", "-") if re.fullmatch(r"sha256:[0-9a-f]{64}", digest) else None
-    return None
-
-
-def _distinct(folders: Iterable[Path]) -> list[Path]:
-    return list(dict.fromkeys(folder.resolve() for folder in folders if exists(folder)))

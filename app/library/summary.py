@@ -4,14 +4,14 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
+from mlx_run.app.library.resolve import Ref, resolve
 from mlx_run.app.system import memory
 from mlx_run.archs.load.blueprint import Blueprint, family_name, plan
 from mlx_run.archs.ops.devices import choose_dtype, dtype_name
 from mlx_run.archs.ops.plain import Ops
-from mlx_run.quant.files.checkpoint import Checkpoint, open_checkpoint
+from mlx_run.quant.files.checkpoint import Checkpoint
 from mlx_run.quant.files.tensors import Tensor
 from mlx_run.quant.forms import DENSE
 from mlx_run.quant.repack.filling import Planner
@@ -47,8 +47,8 @@ class Summary:
         return memory.needed_bytes(self.weight_bytes, self.cache_bytes, self.context_length)
 
 
-def summarise(path: Path, *, dtype: str | None = None, quantize: int | None = None) -> Summary:
-    checkpoint, ops = open_checkpoint(path), Ops(choose_dtype(dtype))
+def summarise(ref: Ref, *, dtype: str | None = None, quantize: int | None = None) -> Summary:
+    checkpoint, ops = resolve(ref, download=False).open(), Ops(choose_dtype(dtype))
     blueprint = plan(checkpoint, ops, quantize)
     settings = asdict(blueprint.config) if isinstance(blueprint, Blueprint) else checkpoint.metadata
     return Summary(

@@ -7,24 +7,57 @@ library's connection, token, locks and layout.
 import hashlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
-from huggingface_hub import constants, get_session
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
+from huggingface_hub import constants, errors, get_session
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx, parse_ratelimit_headers
 
 from mlx_run.errors import Error
 
 _SHA256_DIGITS = 64
 _REQUEST_BYTES = 8 * 2**30  # The hub serves no single response of over 50 GB.
 _RETRY_PAUSES = (0.2, 1.0, 3.0)
+_LONGEST_PAUSE = 30
+_DROPPED = (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError)
+
+Answer = TypeVar("Answer")
 
 
 class DownloadError(Error):
     """The hub, the network or the disk did not let a download finish."""
+
+
+def retried(ask: Callable[[], Answer]) -> Answer:
+    """The library's own retries leave out `model_info`, and wait in silence for as long as the hub asks."""
+    pauses = list(_RETRY_PAUSES)
+    while True:
+        try:
+            return ask()
+        except (*_DROPPED, errors.HfHubHTTPError) as error:
+            _pause_or_raise(error, pauses)
+
+
+def asked_pause(error: errors.HfHubHTTPError) -> int | None:
+    """How many seconds the hub wants to be left alone. Its rate limit's header is on other answers too."""
+    headers = error.response.headers
+    if error.response.status_code == 429 and (limit := parse_ratelimit_headers(headers)):
+        return limit.reset_in_seconds
+    return int(seconds) if (seconds := headers.get("Retry-After", "")).isdecimal() else None
+
+
+def _pause_or_raise(error: Exception, pauses: list[float]) -> None:
+    asked, may_pass = 0, True
+    if isinstance(error, errors.HfHubHTTPError):
+        status, asked = error.response.status_code, asked_pause(error) or 0
+        may_pass = (status in (408, 429) or status >= 500) and asked <= _LONGEST_PAUSE
+    if not (may_pass and pauses):
+        raise error
+    time.sleep(max(pauses.pop(0), asked))
 
 
 @dataclass(frozen=True)
@@ -73,8 +106,12 @@ class Transfer:
         pauses = list(_RETRY_PAUSES)
         furthest = self.received()
         while (start := self.received()) < self.size:
-            with suppress(httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError):
-                yield from self._request(start)
+            try:
+                with suppress(*_DROPPED):
+                    yield from self._request(start)
+            except errors.HfHubHTTPError as error:
+                _pause_or_raise(error, pauses)
+                continue
             if self.received() > furthest:
                 furthest, pauses = self.received(), list(_RETRY_PAUSES)
             elif pauses:

@@ -6,18 +6,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from mlx_run.app.library.reference import HubReference
-from mlx_run.quant.files.split_gguf import part_names
+from mlx_run.quant.files.names import is_companion, part_names
 
 PREFERRED_TAG = "Q4_K_M"
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 
+_TEMPLATES = "additional_chat_templates"
 _SETTINGS = re.compile(
     r"(generation_config|tokenizer_config|special_tokens_map|added_tokens)\.json|chat_template\.j\w+"
 )
 _VOCABULARY = re.compile(r"tokenizer\.json|.+\.tiktoken")
 _OLDER_VOCABULARY = re.compile(r"(tokenizer|tiktoken)\.model|vocab\.json|merges\.txt")
-_COMPANION = re.compile(r"(^|[-_.])mmproj|(^|[-_.])imatrix(_\w+)?\.gguf$|^\.", re.IGNORECASE)
 _TAG = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|MXFP4|BF16|FP?16|FP?32)(?:_[A-Z0-9]{1,3})*(?![A-Z0-9])")
 
 
@@ -63,7 +63,9 @@ def find_variants(files: Iterable[str]) -> list[Variant]:
     found = []
     for folder, names in folders.items():
         if CONFIG in names:
-            checkpoint = Variant(folder, _join(folder, _safetensors(names)), _join(folder, _support(names)))
+            more = [f"{_TEMPLATES}/{name}" for name in folders.get(posixpath.join(folder, _TEMPLATES), ())]
+            support = [*(name for name in more if name.endswith(".jinja")), *_support(names)]
+            checkpoint = Variant(folder, _join(folder, _safetensors(names)), _join(folder, support))
             if checkpoint.has_vocabulary or not folder:
                 found.append(checkpoint)
         found += [Variant(posixpath.join(folder, parts[0]), _join(folder, parts)) for parts in _ggufs(names)]
@@ -120,5 +122,5 @@ def _safetensors(names: Sequence[str]) -> list[str]:
 
 def _ggufs(names: Sequence[str]) -> list[tuple[str, ...]]:
     """The parts of each GGUF model, those that are missing included."""
-    models = (name for name in names if name.lower().endswith(".gguf") and not _COMPANION.search(name))
+    models = (name for name in names if name.lower().endswith(".gguf") and not is_companion(name))
     return list(dict.fromkeys(map(part_names, models)))

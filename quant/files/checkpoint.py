@@ -7,9 +7,9 @@ from typing import Any
 
 from mlx_run.errors import ModelFileError, ModelNotFoundError
 from mlx_run.quant.files.gguf_file import read_gguf
+from mlx_run.quant.files.names import is_companion, part_names, shard_names
 from mlx_run.quant.files.not_models import refuse_impostor
 from mlx_run.quant.files.safetensors_file import join_quantised, read_safetensors
-from mlx_run.quant.files.split_gguf import part_names
 from mlx_run.quant.files.tensors import Tensor
 
 MAX_JSON_BYTES = 16 << 20
@@ -70,7 +70,7 @@ def _open_folder(folder: Path) -> Checkpoint:
     ggufs = _files(folder, ".gguf")
     if not ggufs or (_files(folder, ".safetensors") and (folder / "config.json").exists()):
         return _open_safetensors(folder)
-    ggufs = [file for file in ggufs if "mmproj" not in file.name.lower()] or ggufs
+    ggufs = [file for file in ggufs if not is_companion(file.name)] or ggufs
     models = {part_names(file.name)[0]: file for file in reversed(ggufs)}
     if len(models) > 1:
         names = ", ".join(sorted(file.name for file in models.values()))
@@ -101,7 +101,7 @@ def _weight_files(folder: Path) -> list[Path]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise ModelFileError(f"{index.name} has no weight_map; download it again.")
-    named = {str(name) for name in weight_map.values()}
+    named = shard_names(set(map(str, weight_map.values())), [file.name for file in present])
     if missing := sorted(named - {file.name for file in present}):
         raise ModelFileError(f"{folder} lacks {missing[0]!r}, a part of the weights; download the model again.")
     return [file for file in present if file.name in named]

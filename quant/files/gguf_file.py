@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from mlx_run.errors import ModelFileError, UnsupportedError
+from mlx_run.quant.files.names import part_names
 from mlx_run.quant.files.not_models import refuse_impostor
-from mlx_run.quant.files.split_gguf import part_names
 from mlx_run.quant.files.stored_types import ggml_stored_type
 from mlx_run.quant.files.tensors import StoredTensor, check_extents
 

@@ -20,22 +20,25 @@ def empty_machine(monkeypatch, folder):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.setattr("mlx_run.app.library.stores.OLLAMA_FOLDERS", ("~/.ollama/models",))
+    monkeypatch.setattr("mlx_run.app.library.ollama.FOLDERS", ("~/.ollama/models",))
     for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "OLLAMA_MODELS"):
         monkeypatch.delenv(name, raising=False)
     return folder
 
 
-def add_to_ollama(machine, name, content, host="registry.ollama.ai"):
-    """`name` is namespace/model/tag."""
+def add_to_ollama(machine, name, content, host="registry.ollama.ai", config=(), **layers):
+    """`name` is namespace/model/tag. Other layers are texts or JSON values, by their kinds."""
     store = machine / ".ollama/models"
-    digest = hashlib.sha256(content).hexdigest()
-    layers = [
-        {"mediaType": "application/vnd.ollama.image.template", "digest": "sha256:" + "0" * 64},
-        {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digest}", "size": len(content)},
-    ]
-    write(store / "manifests" / host / name, json.dumps({"schemaVersion": 2, "layers": layers}).encode())
-    return write(store / "blobs" / f"sha256-{digest}", content)
+
+    def blob(kind, data):
+        data = data if isinstance(data, bytes) else (data if isinstance(data, str) else json.dumps(data)).encode()
+        write(store / "blobs" / f"sha256-{(digest := hashlib.sha256(data).hexdigest())}", data)
+        return {"mediaType": f"application/vnd.{kind}", "digest": f"sha256:{digest}", "size": len(data)}
+
+    listed = [blob(f"ollama.image.{kind}", data) for kind, data in ({"model": content} | layers).items()]
+    manifest = {"config": blob("docker.container.image.v1+json", dict(config)), "layers": listed}
+    write(store / "manifests" / host / name, json.dumps(manifest).encode())
+    return store / "blobs" / listed[0]["digest"].replace(":", "-")
 
 
 def write(path, content=b"weights"):
@@ -53,6 +56,8 @@ class Hub:
         """File name -> bytes of it sent."""
         self.refusal = None
         """(status, headers, pattern of the paths that get them)"""
+        self.hiccups = {}
+        """A pattern of paths -> how the next requests for them fail: a status, or None for a dropped connection."""
         self.allowance = None
         """Bytes of files to send before every connection breaks."""
         self.cut_every = None
@@ -89,6 +94,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, path))
         if hub.refusal and re.search(hub.refusal[2], path):
             return self._answer(hub.refusal[0], hub.refusal[1], b"<html>Not now</html>")
+        if failures := next((each for where, each in hub.hiccups.items() if each and re.search(where, path)), None):
+            return (status := failures.pop(0)) and self._answer(status, {"Retry-After": 0})
         match = re.fullmatch(r"/(api/models/|cdn/)?([^/]+/[^/]+)/(?:revision|resolve)/([^/]+)(?:/(.+))?", path)
         repo = next((repo for repo in hub.repos if match and repo.lower() == match[2].lower()), None)
         if repo is None:

@@ -2,25 +2,20 @@
 
 import os
 import time
-from dataclasses import dataclass, field
-from pathlib import Path
 
 from mlx_run.app.api.loading import load
 from mlx_run.app.api.model import Model
 from mlx_run.app.cluster import launched
-from mlx_run.app.library.installed import InstalledModel, find_installed, installed
-from mlx_run.app.library.resolve import resolve
+from mlx_run.app.library.installed import InstalledModel, installed
+from mlx_run.app.library.resolve import ResolvedModel, resolve
+from mlx_run.app.library.stores import find_stored
 from mlx_run.app.server.work.settings import ServerSettings
 from mlx_run.errors import Error, MemoryLimitError, ModelNotFoundError
 from mlx_run.progress import Progress
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(ResolvedModel):
     """A model on this machine. Two names for the same files are the same target."""
-
-    name: str = field(compare=False)
-    path: Path
 
     def without_paths(self, message: str) -> str:
         """Clients are not told where files are."""
@@ -64,8 +59,8 @@ class ModelPool:
         """Looks a client's name up among the installed models. It is never taken as a path or a download."""
         if not name:
             return _default_target()
-        model = find_installed(name)
-        target = Target(model.name, model.path.absolute()) if model else None
+        model = find_stored(name)
+        target = Target.of(model) if model else None
         if target is None or (self._pinned and target != self.main):
             raise ModelNotFoundError(
                 f"This server has no model named {name[:200]!r}. GET /v1/models lists those that it has."
@@ -77,7 +72,7 @@ class ModelPool:
         if self._settings.model is None and not self._pinned:
             return
         resolved = resolve(self._settings.model, progress=progress)
-        self.main = Target(resolved.name, resolved.path.absolute())
+        self.main = Target(**vars(resolved))
         self._load(self.main, progress)
 
     def acquire(self, target: Target, busy: set[Target], progress: Progress) -> Model | None:
@@ -131,7 +126,7 @@ class ModelPool:
         settings = self._settings
         if target == self.main:
             model = load(
-                target.path,
+                target,
                 settings.dtype,
                 context=settings.context,
                 quantize=settings.quantize,
@@ -139,7 +134,7 @@ class ModelPool:
                 progress=progress,
             )
         else:
-            model = load(target.path, settings.dtype, progress=progress)
+            model = load(target, settings.dtype, progress=progress)
             model.context_length = min(model.context_length, settings.context or model.context_length)
         model.name = target.name
         self._models[target] = model
@@ -158,4 +153,4 @@ def _default_target() -> Target:
             "The request names no model, and the default model is not on this machine. "
             "Name one from GET /v1/models, or run `mlx-run pull`."
         ) from None
-    return Target(resolved.name, resolved.path.absolute())
+    return Target(**vars(resolved))

@@ -8,7 +8,8 @@ from support.hub import add_to_ollama, write
 from support.tiny import write_tiny
 
 from mlx_run.app.library.catalog import CATALOG, STARTER
-from mlx_run.app.library.installed import find_installed
+from mlx_run.app.library.installed import describe
+from mlx_run.app.library.stores import find_stored
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,7 @@ def test_a_header_is_read_again_only_when_its_file_changes(cli, machine, gguf, m
     assert listed(cli)["a/b:F16"]["fits"]
     monkeypatch.delattr("mlx_run.app.library.summary.summarise")
     monkeypatch.setattr("mlx_run.app.library.installed.memory_limit", lambda: 1000)
-    model = find_installed("a/b")
+    model = describe([find_stored("a/b")])[0]
     assert (model.family, model.fits) == ("llama", False)
 
 

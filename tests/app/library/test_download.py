@@ -148,6 +148,29 @@ def test_a_huge_file_comes_in_several_requests(hub, monkeypatch):
     assert sum(method == "GET" and path.startswith("/cdn") for method, path in hub.requests) == 3
 
 
+@pytest.mark.parametrize("where", ["^/api/", "^/Owner/", "^/cdn/"])
+@pytest.mark.parametrize("failures", [[None, None], [429, 503], [500, None]])
+def test_a_passing_failure_is_tried_again(hub, where, failures):
+    hub.hiccups = {where: list(failures)}
+    assert resolve("Owner/gguf").path.read_bytes() == WEIGHTS
+    assert hub.hiccups == {where: []}
+
+
+def test_a_refusal_that_will_not_pass_is_asked_for_once(hub):
+    refusal("Owner/absent")
+    assert len(hub.requests) == 1
+
+
+def test_further_chat_templates_come_too(hub):
+    hub.repos["o/r"] = NEEDED | {"additional_chat_templates/tool_use.jinja": b"{{ tools }}"}
+    assert (resolve("o/r").path / "additional_chat_templates/tool_use.jinja").read_bytes() == b"{{ tools }}"
+
+
+def test_a_companion_is_never_the_model(hub):
+    hub.repos["o/r"] = {"mtp-m-Q4_K_M.gguf": b"head", "mmproj-m-Q4_K_M.gguf": b"eyes", "m-MTP-Q8_0.gguf": b"model"}
+    assert resolve("o/r").path.read_bytes() == b"model"
+
+
 def test_a_damaged_download_is_discarded(hub):
     hub.corrupts = True
     assert "damaged" in refusal("Owner/gguf")

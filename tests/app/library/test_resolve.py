@@ -3,9 +3,12 @@ from pathlib import Path
 
 import pytest
 from support.hub import add_to_ollama, write
+from support.tiny import write_tiny
 
+import mlx_run
 from mlx_run import Error
 from mlx_run.app.library.catalog import STARTER, catalog_model
+from mlx_run.app.library.installed import installed
 from mlx_run.app.library.resolve import resolve
 from mlx_run.app.library.stores import find_stored, stored_models
 from mlx_run.app.system.settings import set_default_model
@@ -108,13 +111,23 @@ def test_every_model_runs_in_place_by_the_name_shown(other_programs, machine, hu
     assert {model.name: model.path for model in stored_models()} == other_programs
     for name, path in other_programs.items():
         assert resolve(name).path == resolve(name.upper()).path == path
-    for short, name in {"pub/repo": "pub/repo:Q4_K_M", "phi3": "phi3:latest", "o/r:q4_0": "hf.co/o/r:Q4_0"}.items():
+    for short, name in {
+        "pub/repo": "pub/repo:Q4_K_M",
+        "someone/tuned": "someone/tuned:latest",
+        "o/r:q4_0": "hf.co/o/r:Q4_0",
+    }.items():
         assert resolve(short).name == name
     assert not hub.requests
     assert contents() == before
 
 
-def test_a_short_name_prefers_its_own_file_to_ollamas(other_programs, machine):
+def test_a_short_name_means_one_model_whatever_ollama_has(other_programs, machine):
+    with pytest.raises(Error, match="Ollama's model is phi3:latest"):
+        resolve("phi3", download=False)
+    ollamas = add_to_ollama(machine, "library/phi3/q4_0", b"five")
+    assert find_stored("phi3:q4_0") is None
+    assert resolve("ollama:phi3:q4_0").path == ollamas
+    assert "ollama:phi3:q4_0" in [model.name for model in stored_models()]
     file = write(machine / ".lmstudio/models" / catalog_model("phi3").ref)
     assert resolve("Phi3").path == file
 
@@ -137,3 +150,15 @@ def test_stores_that_were_moved(machine, monkeypatch):
 def test_a_name_is_never_a_path(machine):
     file = write(machine / "a/b/c.gguf")
     assert [find_stored(name) for name in (str(file), "a/b/c.gguf", "a/b", "~/a/b/c.gguf")] == [None] * 4
+
+
+def test_a_stale_index_gives_way_to_the_shards_own_names(machine):
+    folder = write_tiny(machine / ".lmstudio/models/o/r")
+    (folder / "model.safetensors").rename(folder / "model-00001-of-00002.safetensors")
+    write(folder / "model.safetensors.index.json", b'{"weight_map": {"a": "model-00001-of-00005.safetensors"}}')
+    assert "missing" in installed()[0].problem
+    with pytest.raises(mlx_run.Error, match="model-00002-of-00002"):
+        mlx_run.load(folder)
+    write(folder / "model-00002-of-00002.safetensors", b"\2\0\0\0\0\0\0\0{}")
+    assert installed()[0].problem is None
+    assert len(mlx_run.load("o/r").generate("a", max_tokens=1, ignore_eos=True).tokens) == 1
