@@ -81,14 +81,14 @@ ROUND_TRIP = [
     {"role": "tool", "tool_call_id": "c1", "content": "R"},
 ]
 QWEN_CALL = "<tool_call>\n<function=f>\n<parameter=a>\nx\n</parameter>\n<parameter=n>\n[1]\n</parameter>\n</function>\n"
-QWEN_RESULT = "</tool_call><|im_end|>\n<|im_start|>user\n<tool_response>\nR\n</tool_response><|im_end|>\n"
+QWEN_RESULT = "</tool_call><|im_end|>\n<|im_start|>user\n<tool_response>\nR\n</tool_response>"
 
 
 @pytest.mark.parametrize(
     ("renderer", "ending"),
     [
-        ("qwen3.5", f"<think>\n\n</think>\n\n{QWEN_CALL}{QWEN_RESULT}<|im_start|>assistant\n<think>\n"),
-        ("qwen3-coder", f"assistant\n{QWEN_CALL}{QWEN_RESULT}<|im_start|>assistant\n"),
+        ("qwen3.5", f"<think>\n\n</think>\n\n{QWEN_CALL}{QWEN_RESULT}<|im_end|>\n<|im_start|>assistant\n<think>\n"),
+        ("qwen3-coder", f"assistant\n{QWEN_CALL}{QWEN_RESULT}\n<|im_end|>\n<|im_start|>assistant\n"),
         (
             "gemma4",
             '<|turn>user\nQ<turn|>\n<|turn>model\n<|tool_call>call:f{a:<|"|>x<|"|>,n:[1]}<tool_call|>'
