@@ -1,12 +1,12 @@
-"""A model's parameters as the arrays of an MLX folder, made a slice at a time."""
+"""A model's parameters as the arrays of an MLX folder."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
+from mlx_run.archs.load.binder import Layout
 from mlx_run.archs.load.blueprint import Blueprint
 from mlx_run.quant.files.checkpoint import Checkpoint
 from mlx_run.quant.files.matrices import Matrix
@@ -14,15 +14,10 @@ from mlx_run.quant.files.stored_types import StoredType
 from mlx_run.quant.forms import DENSE, NVFP4, Affine, Form
 from mlx_run.quant.repack.filling import Planner, Repacker
 
-SLICE_WEIGHTS = 1 << 24
 # mlx-lm has no place for the factor that goes with Q3_K's codes. Five bits cost 4% in perplexity.
 WIDER_THAN_Q3_K = Affine(6, 64)
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-# mlx-lm cannot tie the head of these families to the embedding.
-ALWAYS_UNTIED = ("glm", "phimoe")
-# It decides between experts whose scores are close, and is the one vector that mlx-lm keeps in float32.
-ROUTER_BIAS = ".e_score_correction_bias"
 
 
 @dataclass(frozen=True)
@@ -51,7 +46,7 @@ class Parameters:
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint, self._repacker = blueprint, Repacker(blueprint.ops, blueprint.quantize)
         bound = dict(blueprint.ledger.bound)
-        if blueprint.family.module in ALWAYS_UNTIED:
+        if blueprint.config.saved_untied:
             bound.setdefault(HEAD, bound[EMBEDDING])
         self.by_name = {name: self._parameter(name, matrix) for name, matrix in bound.items()}
         self.nbytes = sum(parameter.nbytes for parameter in self.by_name.values())
@@ -67,23 +62,24 @@ class Parameters:
             f"next wider form, {WIDER_THAN_Q3_K}. In mlx-run the GGUF file itself needs less memory."
         )
 
-    def slices(self, parameter: Parameter) -> Iterator[list[mx.array]]:
-        """Consecutive rows of each of its arrays."""
-        for _, part in parameter.matrix.chunks(SLICE_WEIGHTS):
-            rows = Matrix((len(part.rows), parameter.matrix.shape[-1]), ((part,),))
-            yield self._repacker.make(rows, parameter.form, parameter.dtype).arrays
+    @property
+    def made_bytes(self) -> int:
+        return self._repacker.nbytes
+
+    def arrays(self, parameter: Parameter) -> list[mx.array]:
+        return self._repacker.make(parameter.matrix, parameter.form, parameter.dtype).arrays
 
     def _parameter(self, name: str, matrix: Matrix) -> Parameter:
-        ops = self._blueprint.ops
-        form, dtype = self._form(matrix), mx.float32 if name.endswith(ROUTER_BIAS) else ops.dtype
+        ops, layout = self._blueprint.ops, self._blueprint.ledger.layouts.get(matrix, Layout())
+        form, dtype = self._form(matrix, layout), mx.float32 if layout.float32 else ops.dtype
         arrays, module = Planner(ops).make(matrix, form, dtype).arrays, name.removesuffix(".weight")
         outline = dict(zip((name, f"{module}.scales", f"{module}.biases"), arrays, strict=False))
         return Parameter(matrix, form, dtype, outline)
 
-    def _form(self, matrix: Matrix) -> Form:
+    def _form(self, matrix: Matrix, layout: Layout) -> Form:
         if len(matrix.shape) == 1:
             return DENSE
-        if matrix in self._blueprint.ledger.routers:
+        if layout.unquantised:
             (stored,) = matrix.types
             return stored.form if stored.scale_type and stored.form else DENSE
         form = self._repacker.form(matrix)

@@ -9,7 +9,7 @@ from mlx_run.archs.layers.latent import LatentAttention
 from mlx_run.archs.layers.layer import Layer
 from mlx_run.archs.layers.rope import Pairing, Rotary
 from mlx_run.archs.load import assembly
-from mlx_run.archs.load.binder import Binder, Name
+from mlx_run.archs.load.binder import Binder, Layout, Name
 from mlx_run.archs.load.rope_scaling import make_rope
 from mlx_run.archs.load.settings import (
     MAX_EXPERTS,
@@ -50,6 +50,7 @@ class Settings(SwigluConfig):
     rope_interleave: bool = setting(default=True, only=(True,))
     attention_bias: bool = setting(default=False, only=(False,))
     attention_temperature_scale: float = setting("attention.temperature_scale", 0.0, only=(0.0,))
+    saved_untied = True
 
     @property
     def head_size(self) -> int:
@@ -81,6 +82,17 @@ class Settings(SwigluConfig):
             "norm_topk_prob": values["norm_topk_prob"] or False,  # it writes this one only when true
             "scoring_func": {1: "softmax", 2: "sigmoid"}.get(gating, f"expert_gating_func {gating}"),
         }
+
+    def saved(self) -> Values:
+        values = super().saved()
+        del values["head_dim"]  # transformers takes it for the rotated part
+        if self.mlp_layer_types:
+            values["first_k_dense_replace"] = self.mlp_layer_types.count("dense")
+        # Left out, these would get the published model's values.
+        return values | {"q_lora_rank": self.q_lora_rank or None, "n_shared_experts": self.n_shared_experts or None}
+
+    def mlx_lm_lacks(self) -> str | None:
+        return "a softmax router for GLM" if self.scoring_func == "softmax" else None
 
 
 def build(config: Settings, binder: Binder) -> Decoder:
@@ -144,7 +156,7 @@ def _experts(binder: Binder, config: Settings) -> Experts:
     bias, shared = None, []
     if rule == "sigmoid":
         bias_name = Name("gate.e_score_correction_bias", "exp_probs_b.bias|exp_probs_b")
-        bias = binder.planner.vector([binder.bind(bias_name, (count,), suffix="")])
+        bias = binder.planner.vector([binder.saved_as(binder.bind(bias_name, (count,), ""), Layout(float32=True))])
     if config.n_shared_experts:
         shared_width = width * config.n_shared_experts
         shared = assembly.swiglu_parts(binder.within("shared_experts"), hidden, shared_width, gguf_ending="_shexp")

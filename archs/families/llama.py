@@ -38,6 +38,12 @@ class Settings(SwigluConfig):
             "mlp_bias": "blk.0.ffn_up.bias" in checkpoint.tensors,
         }
 
+    def saved(self) -> Values:
+        return super().saved() | ({"model_type": "mistral"} if self.sliding_window else {})
+
+    def mlx_lm_fault(self) -> str | None:
+        return "it ignores the sliding window" if self.sliding_window else None
+
 
 def build(config: Settings, binder: Binder) -> Decoder:
     norm = assembly.norms(config.hidden_size, config.rms_norm_eps)

@@ -27,6 +27,9 @@ class Settings(SwigluConfig):
             values["sliding_window"] = 2047
         return values
 
+    def mlx_lm_fault(self) -> str:
+        return "it ignores the sliding window, and always takes LongRoPE's long factors"
+
 
 def build(config: Settings, binder: Binder) -> Decoder:
     hidden, width = config.hidden_size, config.intermediate_size

@@ -13,7 +13,7 @@ from mlx_run.archs.layers.rope import Rope
 from mlx_run.archs.load import assembly
 from mlx_run.archs.load.binder import Binder, Name
 from mlx_run.archs.load.rope_scaling import make_rope
-from mlx_run.archs.load.settings import RotaryConfig, Values, setting
+from mlx_run.archs.load.settings import RotaryConfig, Values, renamed, setting
 from mlx_run.archs.ops.specs import Activation, AttentionSpec, BlockSparsity
 
 FIRST_SPECIAL_TOKEN = 100256
@@ -49,6 +49,15 @@ class Settings(RotaryConfig):
             "mup_width_multiplier",
         )
         return super().from_json(values) | {name: 0 for name in optional if values.get(name, 0) is None}
+
+    def saved(self) -> Values:
+        return renamed(super().saved(), rope_theta="rope_embedding_base")
+
+    def mlx_lm_lacks(self) -> str | None:
+        return None if self.blocksparse_block_size in (32, 64) else "this size of sparse block"
+
+    def mlx_lm_fault(self) -> str:
+        return "its sparse attention lets a prompt's tokens see later ones"
 
 
 def build(config: Settings, binder: Binder) -> Decoder:

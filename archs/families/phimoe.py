@@ -25,6 +25,7 @@ class Settings(SwigluConfig):
     sliding_window: int | None = setting("attention.sliding_window", None, least=0, most=MAX_CONTEXT)
     attention_bias: bool = False
     lm_head_bias: bool = False
+    saved_untied = True
 
     @classmethod
     def from_gguf(cls, checkpoint: Checkpoint) -> Values:
@@ -34,6 +35,20 @@ class Settings(SwigluConfig):
                 magnitude = TRAINED_MAGNITUDE
             values["rope_scaling"] |= {"short_mscale": magnitude, "long_mscale": magnitude}
         return values | {"lm_head_bias": "output.bias" in checkpoint.tensors}
+
+    def saved(self) -> Values:
+        values = super().saved()
+        if self.rope_type == "longrope":
+            scaling = values["rope_scaling"]
+            scaling["short_mscale"], scaling["long_mscale"] = make_rope(self).magnitudes.tolist()
+            values["original_max_position_embeddings"] = scaling["original_max_position_embeddings"]
+        return values
+
+    def mlx_lm_lacks(self) -> str | None:
+        return None if self.attention_bias and self.lm_head_bias else "Phi-3.5-MoE without biases"
+
+    def mlx_lm_fault(self) -> str:
+        return "it always takes LongRoPE's long factors"
 
 
 def build(config: Settings, binder: Binder) -> Decoder:

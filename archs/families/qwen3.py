@@ -18,6 +18,9 @@ from mlx_run.archs.ops.specs import Norm
 class Settings(qwen2.Settings):
     attention_bias: bool = False
 
+    def mlx_lm_lacks(self) -> str | None:
+        return "attention biases for Qwen3" if self.attention_bias else None
+
 
 def build(config: Settings, binder: Binder, mlp: Callable[[Binder], Mlp | Experts] | None = None) -> Decoder:
     norm, spec = assembly.norms(config.hidden_size, config.rms_norm_eps), assembly.attention_spec(config)

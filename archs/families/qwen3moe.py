@@ -30,6 +30,12 @@ class Settings(qwen3.Settings):
             "norm_topk_prob": gguf_value(checkpoint, "norm_top_k_prob") is not False,
         }
 
+    def saved(self) -> Values:
+        return {"mlp_only_layers": []} | super().saved()
+
+    def mlx_lm_fault(self) -> str | None:
+        return None if self.rope_type == "default" else "it ignores the rope scaling"
+
 
 def build(config: Settings, binder: Binder) -> Decoder:
     routing = Routing("softmax", config.num_experts_per_tok, config.norm_topk_prob)

@@ -11,7 +11,7 @@ from mlx_run.archs.layers.mlp import Mlp
 from mlx_run.archs.load import assembly
 from mlx_run.archs.load.assembly import Projection
 from mlx_run.archs.load.binder import Binder, Name
-from mlx_run.archs.load.settings import Config, Values, gguf_number, setting, tensor_shape
+from mlx_run.archs.load.settings import Config, Values, gguf_number, renamed, setting, tensor_shape
 from mlx_run.archs.ops.specs import Activation, AttentionSpec
 from mlx_run.quant.files.checkpoint import Checkpoint
 from mlx_run.quant.files.tensors import Tensor
@@ -43,6 +43,14 @@ class Settings(Config):
             "multi_query": has_one_key or _repeats_one_key(checkpoint.tensors[FIRST_QKV], hidden, heads),
             "n_inner": tensor_shape(checkpoint, "blk.0.ffn_up.weight")[0],
         }
+
+    def saved(self) -> Values:
+        values = renamed(super().saved(), hidden_size="n_embd", num_hidden_layers="n_layer")
+        values = renamed(values, num_attention_heads="n_head", max_position_embeddings="n_positions")
+        return values | {"n_inner": self.n_inner or 4 * self.hidden_size}
+
+    def mlx_lm_fault(self) -> str | None:
+        return None if self.multi_query else "without multi-query, it takes the attention weights in another order"
 
 
 def _repeats_one_key(qkv: Tensor, hidden: int, heads: int) -> bool:

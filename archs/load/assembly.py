@@ -13,7 +13,7 @@ from mlx_run.archs.layers.experts import Experts
 from mlx_run.archs.layers.layer import Layer, Mixer
 from mlx_run.archs.layers.mlp import Linear, Mlp
 from mlx_run.archs.layers.rope import Pairing, Rope, Rotary
-from mlx_run.archs.load.binder import Binder, Name
+from mlx_run.archs.load.binder import Binder, Layout, Name
 from mlx_run.archs.load.settings import Config, RotaryConfig, SwigluConfig
 from mlx_run.archs.ops.plain import SWIGLU
 from mlx_run.archs.ops.specs import AttentionSpec, Norm, Routing
@@ -146,8 +146,9 @@ def experts(
 ) -> Experts:
     planner, (count, _, hidden) = binder.planner, stacks[0].shape
     Config.require(routing.count <= count, "a token uses more experts than there are")
-    router_matrix = binder.bind(Name(router, "ffn_gate_inp"), (count, hidden))
-    binder.ledger.routers.add(router_matrix)
+    router_matrix = binder.saved_as(
+        binder.bind(Name(router, "ffn_gate_inp"), (count, hidden)), Layout(unquantised=True)
+    )
     pairs = list(zip(stacks, (part.weight for part in shared), strict=False))
     if pairs and all(many.shape[1:] == one.shape and planner.form(many) == planner.form(one) for many, one in pairs):
         # As one more expert that every token picks, the shared one needs no launches of its own.

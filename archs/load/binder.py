@@ -26,14 +26,20 @@ class Name(NamedTuple):
     gguf: str = ""
 
 
+class Layout(NamedTuple):
+    """What is particular about a parameter in an MLX folder."""
+
+    unquantised: bool = False
+    float32: bool = False
+
+
 @dataclass
 class Ledger:
     """What a family asked for."""
 
     bound: dict[str, Matrix] = field(default_factory=dict)
     """Every parameter, under the name and in the layout that an MLX folder gives it."""
-    routers: set[Matrix] = field(default_factory=set)
-    """Those of `bound` that must not be quantised."""
+    layouts: dict[Matrix, Layout] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
     missing: dict[str, tuple[int, ...]] = field(default_factory=dict)
     misshapen: list[str] = field(default_factory=list)
@@ -94,6 +100,10 @@ class Binder:
 
     def bind(self, name: Name, shape: Sequence[int], suffix: str = ".weight") -> Matrix:
         return self.keep(name, self.find(name, shape, suffix), suffix)
+
+    def saved_as(self, matrix: Matrix, layout: Layout) -> Matrix:
+        self.ledger.layouts[matrix] = layout
+        return matrix
 
     def ignore(self, name: Name) -> None:
         """Whatever lies under this name is known not to be needed."""

@@ -23,13 +23,8 @@ def make_rope(config: RotaryConfig, position_scale: float = 1.0) -> Rope:
     return rope
 
 
-def scaling_type(scaling: Values, unstated: str = "default") -> str:
-    name = scaling.get("rope_type") or scaling.get("type") or unstated
-    return "longrope" if name == "su" else name
-
-
 def _scaled(plain: NDArray[np.float64], scaling: Values, config: RotaryConfig) -> Rope:
-    match scaling_type(scaling):
+    match config.rope_type:
         case "default":
             frequencies = plain
         case "linear":

@@ -4,8 +4,8 @@ Fields carry config.json's names. GGUF metadata is first translated to those, so
 """
 
 import math
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, Self, get_args
+from dataclasses import MISSING, asdict, dataclass, field, fields
+from typing import Any, ClassVar, Self, get_args
 
 from mlx_run.errors import ModelFileError, UnsupportedError
 from mlx_run.quant.files.checkpoint import Checkpoint
@@ -47,6 +47,9 @@ class Config:
     max_position_embeddings: int = setting("context_length", alias="n_positions", most=MAX_CONTEXT)
     tie_word_embeddings: bool = False
 
+    saved_untied: ClassVar = False
+    """Whether mlx-lm needs a head even if it is the embedding."""
+
     @property
     def head_size(self) -> int:
         return self.hidden_size // self.num_attention_heads
@@ -85,6 +88,18 @@ class Config:
             "tie_word_embeddings": "output.weight" not in checkpoint.tensors,
             "attention_bias": "blk.0.attn_q.bias" in checkpoint.tensors,
         }
+
+    def saved(self) -> Values:
+        """As config.json, spelled so that mlx-lm reads the same model from it."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def mlx_lm_lacks(self) -> str | None:
+        """What keeps mlx-lm from loading that folder."""
+        return None
+
+    def mlx_lm_fault(self) -> str | None:
+        """Why mlx-lm would give other logits."""
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,12 +153,34 @@ class RotaryConfig(Config):
             values["partial_rotary_factor"] = rotated / (size or 1)
         return values
 
+    @property
+    def rope_type(self) -> str:
+        scaling = self.rope_scaling or {}
+        name = (
+            scaling.get("rope_type") or scaling.get("type") or ("longrope" if "long_factor" in scaling else "default")
+        )
+        return "longrope" if name == "su" else name
+
+    def saved(self) -> Values:
+        scaling = {name: value for name, value in (self.rope_scaling or {}).items() if value is not None}
+        scaling |= {"type": self.rope_type, "rope_type": self.rope_type}
+        if self.rope_type == "longrope":
+            scaling.setdefault("original_max_position_embeddings", self.original_max_position_embeddings)
+        if "factor" in scaling:
+            scaling["factor"] = float(scaling["factor"])
+        values = super().saved() | {"num_key_value_heads": self.kv_heads, "head_dim": self.head_size}
+        return values | {"rope_scaling": None if self.rope_type == "default" else scaling}
+
 
 @dataclass(frozen=True, kw_only=True)
 class SwigluConfig(RotaryConfig):
     intermediate_size: int = setting("feed_forward_length")
     rms_norm_eps: float = setting("attention.layer_norm_rms_epsilon", 1e-6)
     hidden_act: str = setting(default="silu", only=("silu", "swish"))
+
+
+def renamed(values: Values, **new_names: str) -> Values:
+    return {new_names.get(name, name): value for name, value in values.items()}
 
 
 def gguf_value(checkpoint: Checkpoint, key: str | None) -> Any:

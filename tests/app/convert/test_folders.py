@@ -16,7 +16,7 @@ from safetensors import safe_open
 from support import tiny
 
 import mlx_run
-from mlx_run.app.convert import parameters, shards
+from mlx_run.app.convert import shards
 from mlx_run.app.convert.conversion import convert
 
 WIDE = tiny.COMMON | {"model_type": "llama", "hidden_size": 256, "intermediate_size": 256}
@@ -137,11 +137,10 @@ def test_one_type_throughout_so_that_mlx_lm_stays_in_sixteen_bits(tmp_path, dtyp
     assert mlx_lm.load(str(out))[0](mx.array([[7, 8]])).dtype == wanted
 
 
-def test_shards_and_slices(tmp_path, monkeypatch):
+def test_shards(tmp_path, monkeypatch):
     source = llama_cpp("glm").write(tmp_path / "in.gguf", in_type("Q5_1"))
     convert(source, tmp_path / "whole")
     monkeypatch.setattr(shards, "SHARD_BYTES", 20_000)
-    monkeypatch.setattr(parameters, "SLICE_WEIGHTS", 1500)
     out = tmp_path / "split"
     size = convert(source, out).weight_bytes
 
@@ -151,6 +150,7 @@ def test_shards_and_slices(tmp_path, monkeypatch):
     index = json.loads((out / "model.safetensors.index.json").read_text())
     files = list(out.glob("model-*-of-*.safetensors"))
     assert len(files) > 5
+    assert {file.stat().st_mode for file in files} == {(out / "config.json").stat().st_mode}
     assert index["weight_map"] == {key: file.name for file in files for key in safe_open(file, "np").keys()}  # noqa: SIM118
     assert index["metadata"]["total_size"] == size == sum(array.nbytes for array in split.values())
     assert np.array_equal(logits_of(out), logits_of(tmp_path / "whole"))
