@@ -1,5 +1,6 @@
 import os
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+collect_ignore_glob = [] if find_spec("llvmlite") else ["*/cpu/*", "*/jit/*"]  # Linux's kernels
 
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -14,10 +14,13 @@ class CatalogModel:
     download_bytes: int
     needed_bytes: int
     """An estimate: the repacked weights, and the cache of a short chat."""
+    chats: bool
 
 
-def _model(name: str, ref: str, description: str, download_gb: float, needed_gb: float) -> CatalogModel:
-    return CatalogModel(name, ref, description, round(download_gb * 1e9), round(needed_gb * 1e9))
+def _model(
+    name: str, ref: str, description: str, download_gb: float, needed_gb: float, chats: bool = True
+) -> CatalogModel:
+    return CatalogModel(name, ref, description, round(download_gb * 1e9), round(needed_gb * 1e9), chats)
 
 
 STARTER = _model("starter", "HuggingFaceTB/SmolLM2-360M-Instruct", "SmolLM2 360M: tiny, for a first try", 0.73, 0.8)
@@ -29,6 +32,7 @@ CATALOG = (
         "StarCoderBase 1B: completes and fills in code; no chat",
         0.79,
         1.0,
+        chats=False,
     ),
     _model("qwen3-1.7b", "unsloth/Qwen3-1.7B-GGUF/Qwen3-1.7B-Q4_K_M.gguf", "Qwen3 1.7B: quick, reasons", 1.11, 1.6),
     _model("qwen3", "Qwen/Qwen3-4B-GGUF/Qwen3-4B-Q4_K_M.gguf", "Qwen3 4B: reasons and calls tools", 2.50, 3.2),

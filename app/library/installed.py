@@ -26,6 +26,8 @@ class InstalledModel:
     needed_bytes: int = 0
     """The repacked weights, and the cache of a short chat."""
     fits: bool = False
+    chats: bool = True
+    """False for a model that has no chat template."""
     problem: str | None = None
     """Why it cannot run, whatever the memory."""
 
@@ -71,7 +73,7 @@ def _read_facts(model: StoredModel) -> dict[str, Any]:
         summary = summarise(ResolvedModel.of(model))
     except Error as error:
         return {"problem": str(error)}
-    return {"family": summary.family, "quantisation": summary.quantisation, "needed_bytes": summary.needed_bytes}
+    return {name: getattr(summary, name) for name in ("family", "quantisation", "needed_bytes", "chats")}
 
 
 def _stamp(path: Path) -> list[int]:

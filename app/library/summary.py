@@ -8,6 +8,7 @@ from typing import Any
 
 from mlx_run.app.library.resolve import Ref, resolve
 from mlx_run.app.system import memory
+from mlx_run.app.text.loading import has_template
 from mlx_run.archs.load.blueprint import Blueprint, family_name, plan
 from mlx_run.archs.ops.devices import choose_dtype, dtype_name
 from mlx_run.archs.ops.plain import Ops
@@ -34,6 +35,7 @@ class TensorType:
 class Summary:
     family: str
     quantisation: str
+    chats: bool
     parameters: int
     file_bytes: int
     weight_bytes: int
@@ -54,6 +56,7 @@ def summarise(ref: Ref, *, dtype: str | None = None, quantize: int | None = None
     return Summary(
         family=family_name(checkpoint),
         quantisation=_quantisation(checkpoint),
+        chats=has_template(checkpoint),
         parameters=blueprint.parameters,
         file_bytes=sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
         weight_bytes=blueprint.weight_bytes,

@@ -106,6 +106,7 @@ class Transfer:
         pauses = list(_RETRY_PAUSES)
         furthest = self.received()
         while (start := self.received()) < self.size:
+            yield start  # so that a stalled download can be cancelled between its attempts
             try:
                 with suppress(*_DROPPED):
                     yield from self._request(start)

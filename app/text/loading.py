@@ -1,11 +1,21 @@
 """Finds a checkpoint's tokenizer."""
 
-from mlx_run.app.text.from_folder import tokenizer_from_folder
+from mlx_run.app.text.from_folder import folder_templates, tokenizer_from_folder
 from mlx_run.app.text.from_gguf import tokenizer_from_gguf
 from mlx_run.app.text.reasons import one_line
 from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.errors import Error, ModelFileError
 from mlx_run.quant.files.checkpoint import Checkpoint
+
+
+def has_template(checkpoint: Checkpoint) -> bool:
+    """Without the cost of building the tokenizer."""
+    if checkpoint.is_gguf:
+        return bool(checkpoint.metadata.get("tokenizer.chat_template"))
+    try:
+        return "default" in folder_templates(checkpoint.path)
+    except (ValueError, TypeError, KeyError, OSError):  # loading the model names the damage
+        return False
 
 
 def tokenizer_for(checkpoint: Checkpoint) -> Tokenizer:

@@ -113,6 +113,12 @@ def test_a_built_in_renderer_gets_its_familys_format(machine, renderer, ending):
     assert "Its A." in text
 
 
+def test_a_model_chats_if_any_layer_gives_it_a_template(machine):
+    add_to_ollama(machine, "library/base/latest", without_template(), template="{{ .Prompt }}")
+    add_to_ollama(machine, "library/tuned/latest", without_template(), template=GO)
+    assert [model.chats for model in installed()] == [False, True]
+
+
 def test_a_chat_model_never_runs_untemplated(machine):
     add_to_ollama(
         machine, "library/m/latest", without_template(), config={"renderer": "unheard-of"}, template="{{ .Prompt }}"
