@@ -38,8 +38,11 @@ class Kernel(Generic[Result]):
         plan: Callable[..., Launch | None],
         twin: Callable[..., Result],
         samples: Callable[..., Iterable[tuple[Any, ...]]],
+        reference: Callable[..., Result] | None = None,
     ) -> None:
+        """The check compares with `reference`, if the twin is not exact enough for that."""
         self.name, self._plan, self._twin, self._samples = name, plan, twin, samples
+        self._reference = reference or twin
         self.passed: dict[Hashable, Compiled] = {}
         self.problem: str | None = None
         """Why the twin runs instead, from then on for every variant."""
@@ -65,7 +68,7 @@ class Kernel(Generic[Result]):
         return compiled
 
     def check(self, compiled: Compiled, variant: Hashable, sample: tuple[Any, ...]) -> None:
-        launch, twins = self._plan(*sample), self._twin(*sample)
+        launch, twins = self._plan(*sample), self._reference(*sample)
         if launch is None or variant_of(launch) != variant:
             raise CheckError("it has no check for these arguments")
         wanted: tuple[Any, ...] = twins if isinstance(twins, tuple) else (twins,)
@@ -92,7 +95,8 @@ def build(launch: Launch) -> Compiled:
     given = [name for name, value in launch.inputs.items() if value is not None]
     body = read_source(launch.source)
     header = [f"#define HAS_{name.upper()}\n" for name in given]
-    header += [*map(read_source, ["quant/metal/common", *_INCLUDE.findall(body)]), launch.header]
+    header += [*map(read_source, ["quant/metal/common", *_INCLUDE.findall(body)])]
+    header.append(_INCLUDE.sub(lambda line: read_source(line[1]), launch.header))
     kernel = mx.fast.metal_kernel(
         name=launch.source.rpartition("/")[2],
         input_names=given,
