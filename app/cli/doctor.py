@@ -15,7 +15,7 @@ _PACKAGES = ("mlx-run", "mlx", "mlx-lm")
 
 
 def doctor() -> None:
-    """Show the device, memory and versions, and check the kernels.
+    """Show the device, memory and versions, check the kernels, and on a Mac time them against MLX's.
 
     Exits with 1 if a check fails.
     """
@@ -26,7 +26,9 @@ def doctor() -> None:
     rows = [[check, *("FAILED" if of[check] else "ok" for of in problems.values())] for check in problems["float32"]]
     print()
     print_table([["CHECK", *problems], *rows])
-    if not devices.uses_metal_kernels():
+    if devices.uses_metal_kernels():
+        _print_races()
+    else:
         print("The Metal kernels are not in use, so they were not checked.")
     if failures := [[f"{check}, {name}:", why] for name, of in problems.items() for check, why in of.items() if why]:
         print("\nPlain MLX replaces a Metal kernel that fails. MLX_RUN_KERNELS=mlx turns all our kernels off.")
@@ -41,6 +43,20 @@ def _checks(dtype_name: str) -> dict[str, str | None]:
 
     ops = choose_ops(dtype_name)
     return {"4-bit product": _check_product(ops), **(survey(ops.dtype) if uses_metal_kernels() else {})}
+
+
+def _print_races() -> None:
+    from mlx_run.archs.ops.devices import choose_dtype, dtype_name
+    from mlx_run.quant.metal import race, survey
+
+    dtype = choose_dtype(None)
+    print(f"\nMilliseconds for a {race.SIDE} x {race.SIDE} product in {dtype_name(dtype)}: ours, and MLX's wider form")
+    rows = [["TYPE", "1 TOKEN", "MLX", f"{race.PROMPT} TOKENS", "MLX", "WORSE RATIO"]]
+    for form, times in survey.races(dtype).items():
+        pairs = (times.token, times.wider_token, times.prompt, times.wider_prompt)
+        cells = ["FAILED", "", "FAILED", ""] if times == race.FAILED else [f"{1000 * each:.3f}" for each in pairs]
+        rows.append([form.name, *cells, f"{times.slowdown:.2f}"])
+    print_table(rows, right=[1, 2, 3, 4, 5])
 
 
 def _check_product(ops: "Ops") -> str | None:

@@ -4,6 +4,7 @@
 // MLX puts an input of under 8 elements in the constant address space, so pointers into inputs are always `auto`.
 
 #define LANES 32u
+#define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("clang loop unroll(full)")
 
 // Every thread of the group must call these, each time with a fresh `partial` of LANES floats.

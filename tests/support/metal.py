@@ -12,6 +12,7 @@ from support.emulator.toolchain import missing_compilers
 
 from mlx_run.archs.ops import devices
 from mlx_run.quant.metal import kernel
+from mlx_run.quant.metal.products import MetalProducts
 
 
 @pytest.fixture(scope="session")
@@ -23,24 +24,40 @@ def shared_emulator(compiled_kernels):
     return Emulator(compiled_kernels)
 
 
-@pytest.fixture
-def emulator(shared_emulator, monkeypatch):
-    monkeypatch.setattr(mx.fast, "metal_kernel", shared_emulator.metal_kernel)
-    shared_emulator.launches.clear()
-    shared_emulator.copied.clear()
+@contextmanager
+def emulate(emulator, monkeypatch):
+    monkeypatch.setattr(mx.fast, "metal_kernel", emulator.metal_kernel)
+    emulator.launches.clear()
+    emulator.copied.clear()
     mx.disable_compile()  # the emulator computes at once, so it cannot be traced
-    yield shared_emulator
+    yield emulator
     mx.enable_compile()
 
 
+def choose_metal(monkeypatch):
+    """Models load with the Metal kernels, and as if every race were a tie."""
+    monkeypatch.setattr(devices, "uses_cpu_kernels", lambda: False)
+    monkeypatch.setattr(devices, "uses_metal_kernels", lambda: "MLX_RUN_KERNELS" not in os.environ)
+    monkeypatch.setattr(MetalProducts, "slowdown", lambda *_: 1.0)
+    monkeypatch.delenv("MLX_RUN_KERNELS", raising=False)
+
+
 @pytest.fixture
-def gpu(request, monkeypatch):
-    """The real GPU on a Mac, else the emulator. Models load with the Metal kernels."""
+def emulator(shared_emulator, monkeypatch):
+    with emulate(shared_emulator, monkeypatch):
+        yield shared_emulator
+
+
+@pytest.fixture
+def metal(request):
+    """The real GPU on a Mac, else the emulator."""
     if not mx.metal.is_available():
         request.getfixturevalue("emulator")
-        monkeypatch.setattr(devices, "uses_cpu_kernels", lambda: False)
-        monkeypatch.setattr(devices, "uses_metal_kernels", lambda: "MLX_RUN_KERNELS" not in os.environ)
-    monkeypatch.delenv("MLX_RUN_KERNELS", raising=False)
+
+
+@pytest.fixture
+def gpu(metal, monkeypatch):
+    choose_metal(monkeypatch)
 
 
 @pytest.fixture

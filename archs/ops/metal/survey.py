@@ -5,6 +5,7 @@ import mlx.core as mx
 from mlx_run.archs.ops.metal.ops import MetalOps
 from mlx_run.archs.ops.specs import Activation, Branch, Norm, Rotation, Routing
 from mlx_run.quant.forms import DENSE
+from mlx_run.quant.metal.survey import try_products
 from mlx_run.quant.packed import Packed
 
 HIDDEN = 3072
@@ -33,4 +34,5 @@ def survey(dtype: mx.Dtype) -> dict[str, str | None]:
     ops.route(mx.zeros((1, 16)), Routing("sparsemixer", 2))
     ops.route(mx.zeros((1, 64)), Routing("sigmoid", 4, bias=mx.zeros(64), shared=64))
     ops.route(mx.zeros((1, 128)), Routing("softmax", 8))
+    try_products(ops)
     return {name: kernel.problem for name, kernel in ops.kernels.items()}

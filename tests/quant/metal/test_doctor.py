@@ -1,8 +1,18 @@
 import mlx.core as mx
+import pytest
 
 from mlx_run.app.cli import run
 from mlx_run.archs.ops.metal import survey
 from mlx_run.archs.ops.metal.ops import MetalOps
+from mlx_run.quant.metal import race
+from mlx_run.quant.metal import survey as product_survey
+from mlx_run.quant.planes import PLANES
+
+
+@pytest.fixture(autouse=True)
+def short_race(monkeypatch):
+    monkeypatch.setattr(product_survey, "COMMON", [PLANES["Q6_K"]])
+    monkeypatch.setattr(race, "run", lambda *_: race.Times(1e-4, 3e-3, 2e-4, 2e-3))
 
 
 def report(capsys, exit_code):
@@ -38,6 +48,7 @@ def test_every_kernel_is_checked_in_every_dtype(gpu, monkeypatch, capsys):
     for name in tried[0].kernels:
         assert [name, "ok", "ok", "ok"] in rows
         assert all(ops.kernels[name].passed for ops in tried)
+    assert ["Q6_K", "0.100", "0.200", "3.000", "2.000", "1.50"] in rows
 
 
 def test_a_failed_check_is_named(gpu, plant, capsys):

@@ -45,8 +45,8 @@ struct simdgroup_float8x8 {
   typedef float __attribute__((ext_vector_type(2))) Elements;
   thread Elements& thread_elements() thread;
 };
-template <typename T, int SIDE> simdgroup_float8x8 make_filled_simdgroup_matrix(T);
-void simdgroup_multiply_accumulate(thread simdgroup_float8x8&, simdgroup_float8x8, simdgroup_float8x8, simdgroup_float8x8);
+void simdgroup_multiply_accumulate(thread simdgroup_float8x8&, thread const simdgroup_float8x8&,
+                                   thread const simdgroup_float8x8&, thread const simdgroup_float8x8&);
 
 namespace precise {
 float exp(float);

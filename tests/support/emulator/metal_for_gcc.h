@@ -69,7 +69,6 @@ struct simdgroup_float8x8 {
   Vector<float, 2> own;
   Vector<float, 2>& thread_elements() { return own; }
 };
-template <typename T, int SIDE> simdgroup_float8x8 make_filled_simdgroup_matrix(T x) { return {{{x, x}}}; }
 inline void simdgroup_multiply_accumulate(simdgroup_float8x8& result, simdgroup_float8x8 left, simdgroup_float8x8 right,
                                           simdgroup_float8x8 addend, int line = __builtin_LINE()) {
   emulator_multiply(line, result.own.elements, left.own.elements, right.own.elements, addend.own.elements);
