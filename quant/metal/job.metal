@@ -11,6 +11,16 @@ template <typename T> struct Job {
   uint first_output;
 };
 
+// Four numbers to a load. A packed vector needs no alignment, which a slice of an array may lack.
+template <uint COUNT, typename T> INLINE void read_numbers(const device T* source, thread T* numbers) {
+  UNROLL for (uint first = 0; first < COUNT; first += 4) {
+    const vec<T, 4> four = vec<T, 4>(*(const device packed_vec<T, 4>*)(source + first));
+    UNROLL for (uint i = 0; i < 4; i++) {
+      numbers[first + i] = four[i];
+    }
+  }
+}
+
 // The row, and the first of the two columns, that a lane holds of a SIMD group's 8 x 8 matrix.
 INLINE uint row_held(uint lane) { return (lane >> 1 & 3) | (lane >> 2 & 4); }
 INLINE uint column_held(uint lane) { return (lane << 1 & 2) | (lane >> 1 & 4); }

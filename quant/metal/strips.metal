@@ -33,8 +33,9 @@ INLINE void multiply(thread const Matrix<P>& matrix, thread const Job<T>& job, c
         decode(strands[down], piece, table, weights[down]);
       }
       UNROLL for (uint across = 0; across < ACROSS; across++) {
-        const device T* one = x + min(8 * across + column, job.tokens - 1) * job.x_stride + piece * P::RUN;
-        const device T* next = x + min(8 * across + column + 1, job.tokens - 1) * job.x_stride + piece * P::RUN;
+        T one[8], next[8];
+        read_numbers<8>(x + min(8 * across + column, job.tokens - 1) * job.x_stride + piece * P::RUN, one);
+        read_numbers<8>(x + min(8 * across + column + 1, job.tokens - 1) * job.x_stride + piece * P::RUN, next);
         UNROLL for (uint step = 0; step < 8; step++) {
           simdgroup_float8x8 numbers;
           hold(numbers, float(one[step]), float(next[step]));

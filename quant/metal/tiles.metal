@@ -40,9 +40,7 @@ INLINE void multiply(thread const Matrix<P>& matrix, thread const Job<T>& job, c
       float weights[PIECE];
       decode(strand, piece, table, weights);
       T fetched[COPIED];  // before the barrier, so that the wait for memory overlaps the wait for the others
-      UNROLL for (uint i = 0; i < COPIED; i++) {
-        fetched[i] = source[piece * P::RUN + i];
-      }
+      read_numbers<COPIED>(source + piece * P::RUN, fetched);
       threadgroup_barrier(mem_flags::mem_threadgroup);
       threadgroup T* decoded = factors + decoded_strand * PIECE * WEIGHTS_PITCH + decoded_row;
       UNROLL for (uint i = 0; i < PIECE; i++) {

@@ -13,6 +13,7 @@ INLINE void multiply(thread const Matrix<P>& matrix, thread const Job<T>& job, c
 
   float sums[TOKENS][ROWS] = {};
   for (uint strand = index % TEAM; strand < matrix.strands; strand += TEAM) {
+    const device T* x = job.x + column_of<P>(strand);
     Strand<P> strands[ROWS];
     UNROLL for (uint row = 0; row < ROWS; row++) {
       fetch(matrix, first_row + row, strand, strands[row]);
@@ -23,11 +24,12 @@ INLINE void multiply(thread const Matrix<P>& matrix, thread const Job<T>& job, c
         unpack(strands[row], piece, table, values[row]);
       }
       UNROLL for (uint token = 0; token < TOKENS; token++) {
-        const device T* x = job.x + min(token, job.tokens - 1) * job.x_stride + column_of<P>(strand) + piece * P::RUN;
+        T numbers[PIECE];
+        read_numbers<PIECE>(x + min(token, job.tokens - 1) * job.x_stride + piece * P::RUN, numbers);
         float total = 0.0f;
         float dots[ROWS] = {};
         UNROLL for (uint i = 0; i < PIECE; i++) {
-          const float number = float(x[i]);
+          const float number = float(numbers[i]);
           total += number;
           UNROLL for (uint row = 0; row < ROWS; row++) {
             dots[row] = fma(values[row][i], number, dots[row]);

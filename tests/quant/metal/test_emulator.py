@@ -9,6 +9,10 @@ from support.float64 import normal
 from mlx_run.archs.ops.metal import launches
 from mlx_run.archs.ops.specs import Norm, Routing
 from mlx_run.quant.metal import kernel
+from mlx_run.quant.metal.launches import Product, product
+from mlx_run.quant.metal.samples import random_weights
+from mlx_run.quant.planes import PLANES
+from mlx_run.quant.products import Products
 
 SHORT_ROWS = launches.softmax(normal(48, 1, 5), 1.0, None, True)
 LONG_ROWS = launches.softmax(normal(2, 1, 600), 1.0, None, True)
@@ -16,6 +20,9 @@ BFLOAT_ROWS = launches.softmax(normal(2, 1, 9, dtype=mx.bfloat16), 1.0, None, Tr
 CONSTANT_ROW = launches.softmax(normal(1, 1, 5), 1.0, None, True)
 NORM = launches.norm(mx.float32, normal(2, 300), Norm(normal(300), normal(300), 1e-5))
 ROUTE = launches.route(mx.float32, normal(2, 16), Routing("softmax", 2))
+PRODUCT = product(
+    Products(mx.float32), Product(normal(5, 256), (random_weights(PLANES["Q6_K"], (9, 256), mx.float32),))
+)
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 
 
@@ -40,6 +47,10 @@ def run(launch):
         (NORM, "sum_over_group(square, squares", "sum_over_group(square, sums", "race on sums"),
         (ROUTE, "if (lane == 0) {\n#ifdef", "{\n#ifdef", "race on chosen"),
         (ROUTE, "row[pick]", "row[pick - 17]", "out of bounds"),
+        (PRODUCT, "(const device uint4*)codes", "(const device uint4*)(codes + 1)", "misaligned"),
+        (PRODUCT, "high[i] >> shift", "high[i] >> (shift + 32)", "shift by 32"),
+        (PRODUCT, "simdgroup_multiply", "if (row > 0) simdgroup_multiply", "divergent SIMD call"),
+        (PRODUCT, "min(row, matrix.outputs - 1)", "row", "out of bounds: codes0"),
     ],
 )
 def test_faults_at_run_time(emulator, plant, launch, sound, faulty, finding):

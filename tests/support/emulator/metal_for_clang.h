@@ -21,6 +21,13 @@ typedef uint uint3 __attribute__((ext_vector_type(3)));
 typedef uint uint4 __attribute__((ext_vector_type(4)));
 typedef float float4 __attribute__((ext_vector_type(4)));
 typedef half half2 __attribute__((ext_vector_type(2)));
+template <typename T, int COUNT> struct packed_vec {
+  T elements[COUNT];
+};
+template <typename T, int COUNT> struct vec {
+  explicit vec(const device packed_vec<T, COUNT>&) thread;
+  T operator[](uint) const thread;
+};
 template <typename To, typename From> To as_type(From) { static_assert(sizeof(To) == sizeof(From), ""); }
 // Like bfloat, an enum becomes a float by itself, but is made from one only by a cast.
 enum bfloat16_t : unsigned short {};

@@ -34,6 +34,15 @@ typedef Vector<uint, 4> uint4;
 typedef Vector<float, 4> float4;
 typedef Vector<half, 2> half2;
 
+template <typename T, int COUNT> struct packed_vec {
+  T elements[COUNT];
+};
+template <typename T, int COUNT> struct vec : Vector<T, COUNT> {
+  explicit vec(const packed_vec<T, COUNT>& packed) {
+    for (int i = 0; i < COUNT; i++) this->elements[i] = packed.elements[i];
+  }
+};
+
 template <typename To, typename From> To as_type(From from) { return __builtin_bit_cast(To, from); }
 
 struct bfloat16_t {
