@@ -14,7 +14,7 @@ template <typename T> struct Job {
 // Four numbers to a load. A packed vector needs no alignment, which a slice of an array may lack.
 template <uint COUNT, typename T> INLINE void read_numbers(const device T* source, thread T* numbers) {
   UNROLL for (uint first = 0; first < COUNT; first += 4) {
-    const vec<T, 4> four = vec<T, 4>(*(const device packed_vec<T, 4>*)(source + first));
+    const vec<T, 4> four(*(const device packed_vec<T, 4>*)(source + first));
     UNROLL for (uint i = 0; i < 4; i++) {
       numbers[first + i] = four[i];
     }
