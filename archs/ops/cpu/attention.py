@@ -1,4 +1,9 @@
-"""What the two attention kernels share. Both keep a running softmax over blocks of keys, never length x length."""
+"""What the two attention kernels share. Both keep a running softmax over blocks of keys, never length x length.
+
+Both do the same arithmetic in the same order, so a token's result does not depend on the pass that it came in:
+a score is summed by lanes of the head and then by halves; blocks start at multiples of `BLOCK`; and shares and
+values are added up key by key.
+"""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -10,14 +15,31 @@ from mlx_run.archs.ops.specs import AttentionSpec
 from mlx_run.quant.jit.control import Variable, loop, when
 from mlx_run.quant.jit.kernel import Bytes, Floats, Int, kernel
 from mlx_run.quant.jit.numbers import narrow
-from mlx_run.quant.jit.values import BOOL, I32, Index, Pointer, Type, Value, fma, maximum, minimum
+from mlx_run.quant.jit.values import (
+    ADDRESS,
+    BOOL,
+    F32,
+    I32,
+    I64,
+    U8,
+    Index,
+    Pointer,
+    Type,
+    Value,
+    fma,
+    maximum,
+    minimum,
+)
 from mlx_run.quant.jit.vectors import fold, parts
 
+OPTIONS = {"window", "sparsity", "latent", "stores"}
+BLOCK = 64
+SPAN_WORDS = 5
 LOWEST_SCORE = -3e38  # finite, so that a query that has seen nothing yet subtracts no infinity from another
 
 
 class Rows(NamedTuple):
-    """A span's share of an array: token t's numbers start at `first + t * stride`."""
+    """Part of an array: token t's numbers start at `first + t * stride`."""
 
     array: Floats
     first: Int
@@ -28,13 +50,25 @@ class Rows(NamedTuple):
 
 
 class Held(NamedTuple):
-    """A `Span` and its cache."""
+    """A `Span`, its cache, and the row of its first token."""
 
-    entries: Bytes
-    capacity: Int
-    first: Int
-    start: Int
+    entries: Pointer
+    capacity: Value
+    first: Value
+    start: Value
+    row: Value
+    tokens: Value
+
+
+class Spans(NamedTuple):
+    """The spans of one launch, all of as many `tokens`. The table has the rest of each `Held`, as int64."""
+
+    table: Bytes
     tokens: Int
+
+    def __call__(self, index: Value) -> Held:
+        words = self.table.view(I64) + index * SPAN_WORDS
+        return Held(Pointer(U8, words.view(ADDRESS)[0].name), words[1], words[2], words[3], words[4], self.tokens)
 
 
 @dataclass(frozen=True)
@@ -63,14 +97,12 @@ class Cache:
         return seen
 
     @contextmanager
-    def blocks(
-        self, size: int, start: Value, end: Value, queries: Sequence[tuple[Value, Value]]
-    ) -> Iterator[tuple[Value, Value]]:
+    def blocks(self, start: Value, end: Value, queries: Sequence[tuple[Value, Value]]) -> Iterator[tuple[Value, Value]]:
         """A loop over the blocks of keys that queries (head, position) in [start, end) see: first position, length."""
         oldest = maximum(self.held.first, start + 1 - self.spec.window) if self.spec.window else self.held.first
-        with loop(end, start=oldest // size * size, step=size) as boundary:
+        with loop(end, start=oldest // BLOCK * BLOCK, step=BLOCK) as boundary:
             position = maximum(boundary, oldest)
-            length = minimum(boundary + size, end) - position
+            length = minimum(boundary + BLOCK, end) - position
             with when(self._sees_any(queries, position, length)) if self.spec.sparsity else nullcontext():
                 yield position, length
 
@@ -83,11 +115,21 @@ class Cache:
 
 
 @kernel
-def store(token: Int, entries: Rows, held: Held, *, spec: AttentionSpec, number: Type) -> None:
+def store(task: Int, entries: Rows, spans: Spans, *, spec: AttentionSpec, number: Type) -> None:
+    held, token = spans(task // spans.tokens), task % spans.tokens
     with loop(spec.slots) as slot:
+        source = entries.at(held.row + token, slot * spec.head_size)
         destination = Cache(spec, number, held).key(slot, held.start + token)
         for part in parts(spec.head_size):
-            part.store(destination, narrow(part.load(entries.at(token, slot * spec.head_size)), number))
+            part.store(destination, narrow(part.load(source), number))
+
+
+def first_softmax(sinks: Pointer, head: Value, lanes: int = 1) -> tuple[Variable, Variable]:
+    """The best score and the sum of shares, before any key."""
+    best, weight = Variable((F32 * lanes)(LOWEST_SCORE)), Variable((F32 * lanes)(0))
+    with when(sinks.exists()):
+        best.value, weight.value = sinks[head].stretch(lanes), 1
+    return best, weight
 
 
 def add_products(

@@ -6,14 +6,14 @@ A task is `together` queries that share their keys: of several heads, of several
 import math
 from functools import partial
 
-from mlx_run.archs.ops.cpu.attention import LOWEST_SCORE, Cache, Held, Rows, add_products
+from mlx_run.archs.ops.cpu.attention import BLOCK, Cache, Rows, Spans, add_products, first_softmax
 from mlx_run.archs.ops.specs import AttentionSpec
 from mlx_run.quant.jit.assembly import target
 from mlx_run.quant.jit.control import Variable, loop, stack, zeroed_stack
-from mlx_run.quant.jit.kernel import Int, kernel
+from mlx_run.quant.jit.kernel import Floats, Int, kernel
 from mlx_run.quant.jit.numbers import exp, widen
 from mlx_run.quant.jit.values import F32, I32, Pointer, Type, Value, fma, maximum, minimum, where
-from mlx_run.quant.jit.vectors import Part, ceil_div, fold, pieces, prefetch, total, totals
+from mlx_run.quant.jit.vectors import Part, ceil_div, fold, pieces, prefetch, totals
 
 MAX_TOGETHER = 4
 _AHEAD = 2048  # numbers
@@ -26,12 +26,12 @@ def _read(entries: Pointer, size: int, wanted: list[Part], once: bool, index: Va
 
 
 class _Query:
-    def __init__(self, cache: Cache, x: Rows, head: Value, token: Value) -> None:
-        self._cache, self.head, self.token, self.position = cache, head, token, cache.held.start + token
+    def __init__(self, cache: Cache, x: Rows, sinks: Pointer, head: Value, token: Value) -> None:
+        self._cache, self.head, self.row, self.position = cache, head, cache.held.row + token, cache.held.start + token
         spec, vector = cache.spec, F32 * target().lanes
-        self._numbers = x.at(token, head * spec.head_size)
-        self._unsummed, self.shares = zeroed_stack(vector, 2 * vector.lanes), stack(F32, 2 * vector.lanes)
-        self._best, self.weight = Variable(F32(LOWEST_SCORE)), Variable((F32 * (2 * vector.lanes))(0))
+        self._numbers = x.at(self.row, head * spec.head_size)
+        self._unsummed, self.shares = zeroed_stack(vector, BLOCK), stack(F32, BLOCK)
+        self._best, self.weight = first_softmax(sinks, head)
         self.results = zeroed_stack(vector, len(pieces(spec.latent or spec.head_size)))
 
     def meet(self, index: Value, key: list[Value]) -> None:
@@ -42,31 +42,44 @@ class _Query:
 
     def weigh(self, first: Value, count: Value) -> Value:
         """Set the shares of a block's keys, and return the factor by which all earlier ones fade."""
-        lanes = target().lanes
-        low, high = (totals([self._unsummed[half + i] for i in range(lanes)]) for half in (0, lanes))
-        places, before = I32.of(range(2 * lanes)), self._best.value
-        seen = self._cache.visible(self.head, self.position, places + first.to(I32)) & (places < count.to(I32))
-        scores = where(seen, low.pick(range(2 * lanes), high) * self._cache.spec.scale, -math.inf)
-        self._best.value = best = maximum(fold(scores, maximum), before)
-        self.shares[0] = shares = exp(scores - best)
+        lanes, before = target().lanes, self._best.value
+        bests = Variable(before.stretch(lanes))
+        with loop(count, step=lanes) as start:
+            places = I32.of(range(lanes)) + start.to(I32)
+            seen = self._cache.visible(self.head, self.position, places + first.to(I32)) & (places < count.to(I32))
+            sums = totals([self._unsummed[start + i] for i in range(lanes)])
+            self.shares[start] = scores = where(seen, sums * self._cache.spec.scale, -math.inf)
+            bests.value = maximum(scores, bests.value)
+        self._best.value = best = fold(bests.value, maximum)
+        with loop(count, step=lanes) as start:
+            self.shares[start] = exp((self.shares + start).load(lanes) - best)
         fading = exp(before - best)
-        self.weight.value = fma(self.weight.value, fading, shares)
+        self.weight.value *= fading
         return fading
 
 
+def _shares(queries: list[_Query], are_new: bool, index: Value) -> list[Value]:
+    """Of one key. New ones count towards the weight."""
+    for query in queries if are_new else ():
+        query.weight.value += query.shares[index]
+    return [query.shares[index] for query in queries]
+
+
 @kernel
-def attend(task: Int, x: Rows, out: Rows, held: Held, *, spec: AttentionSpec, number: Type, together: int) -> None:
-    size, value_size, cache = spec.head_size, spec.latent or spec.head_size, Cache(spec, number, held)
-    sharing, value_pieces = spec.heads // spec.kv_heads, pieces(value_size)
-    tasks = ceil_div(held.tokens * sharing, together)
-    slot = task // tasks
+def attend(
+    task: Int, x: Rows, sinks: Floats, out: Rows, spans: Spans, *, spec: AttentionSpec, number: Type, together: int
+) -> None:
+    size, value_size, sharing = spec.head_size, spec.latent or spec.head_size, spec.heads // spec.kv_heads
+    tasks, value_pieces = ceil_div(spans.tokens * sharing, together), pieces(value_size)
+    held, slot = spans(task // tasks // spec.kv_heads), task // tasks % spec.kv_heads
+    cache = Cache(spec, number, held)
     # Spare queries repeat the last.
     places = [minimum(task % tasks * together + i, held.tokens * sharing - 1) for i in range(together)]
-    queries = [_Query(cache, x, slot * sharing + place % sharing, place // sharing) for place in places]
+    queries = [_Query(cache, x, sinks, slot * sharing + place % sharing, place // sharing) for place in places]
     once = together < MAX_TOGETHER  # then no other task reads these keys
     seers = [(query.head, query.position) for query in queries]
 
-    with cache.blocks(2 * target().lanes, queries[0].position, queries[-1].position + 1, seers) as (first, count):
+    with cache.blocks(queries[0].position, queries[-1].position + 1, seers) as (first, count):
         with loop(count) as index:
             key = _read(cache.key(slot, first), size, pieces(size), once, index)
             for query in queries:
@@ -79,7 +92,7 @@ def attend(task: Int, x: Rows, out: Rows, held: Held, *, spec: AttentionSpec, nu
             sums = add_products(
                 [[row[i] * factor for i in range(len(wanted))] for row, factor in zip(results, fading, strict=True)],
                 count,
-                lambda index: [query.shares[index] for query in queries],
+                partial(_shares, queries, start == 0),
                 partial(_read, cache.value(slot, first), size, wanted, once),
             )
             for row, values in zip(results, sums, strict=True):
@@ -87,6 +100,6 @@ def attend(task: Int, x: Rows, out: Rows, held: Held, *, spec: AttentionSpec, nu
                     row[i] = value
 
     for query in queries:
-        factor = 1 / total(query.weight.value)
+        factor = 1 / query.weight.value
         for i, piece in enumerate(value_pieces):
-            piece.store(out.at(query.token, query.head * value_size), query.results[i] * factor)
+            piece.store(out.at(query.row, query.head * value_size), query.results[i] * factor)

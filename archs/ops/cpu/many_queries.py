@@ -2,60 +2,70 @@
 
 import math
 
-from mlx_run.archs.ops.cpu.attention import LOWEST_SCORE, Cache, Held, Rows, add_products
+from mlx_run.archs.ops.cpu.attention import BLOCK, Cache, Rows, Spans, add_products, first_softmax
 from mlx_run.archs.ops.specs import AttentionSpec
 from mlx_run.quant.jit.assembly import target
-from mlx_run.quant.jit.control import Variable, loop, stack, zeroed_stack
-from mlx_run.quant.jit.kernel import Int, kernel
+from mlx_run.quant.jit.control import loop, stack, zeroed_stack
+from mlx_run.quant.jit.kernel import Floats, Int, kernel
 from mlx_run.quant.jit.numbers import exp, widen
 from mlx_run.quant.jit.values import F32, I32, Pointer, Type, Value, maximum, minimum, where
 from mlx_run.quant.jit.vectors import Part, ceil_div, pieces, prefetch, transpose
 
 VECTORS = 2
-_KEY_BLOCK = 64
 
 
 def _stage(staged: Pointer, stride: int, entries: Pointer, size: int, count: Value) -> None:
     """Widen a block of the cache, and start fetching the next."""
     with loop(count) as i:
-        prefetch(entries + (i + _KEY_BLOCK) * size, size * entries.element.nbytes)
+        prefetch(entries + (i + BLOCK) * size, size * entries.element.nbytes)
         for piece in pieces(size):
             staged[i * stride + piece.start] = widen(piece.load(entries + i * size))
 
 
+def _scores(queries: Pointer, keys: list[Pointer], size: int, lane: int = 0, step: int = 1) -> list[Value]:
+    """The sums over every `step`th dimension from `lane` on, in the order of the kernel for few queries."""
+    if step < target().lanes:
+        low, high = (_scores(queries, keys, size, first, 2 * step) for first in (lane, lane + step))
+        return [a + b for a, b in zip(low, high, strict=True)]
+    sums = add_products(
+        [[queries.element(0)]] * len(keys),
+        ceil_div(size - lane, step),
+        lambda i: [key[i * step + lane] for key in keys],
+        lambda i: [queries[i * step + lane]],
+    )
+    return [each for (each,) in sums]
+
+
 @kernel
-def attend(task: Int, x: Rows, out: Rows, held: Held, *, spec: AttentionSpec, number: Type) -> None:
+def attend(task: Int, x: Rows, sinks: Floats, out: Rows, spans: Spans, *, spec: AttentionSpec, number: Type) -> None:
     lanes, together = target().lanes, target().registers // 4
-    size, value_size, cache = spec.head_size, spec.latent or spec.head_size, Cache(spec, number, held)
+    size, value_size = spec.head_size, spec.latent or spec.head_size
     tile, padded = F32 * (VECTORS * lanes), ceil_div(size, max(lanes, together)) * max(lanes, together)
-    head, token = task // ceil_div(held.tokens, tile.lanes), task % ceil_div(held.tokens, tile.lanes) * tile.lanes
+    tiles = ceil_div(spans.tokens, tile.lanes)
+    held, head, token = spans(task // tiles // spec.heads), task // tiles % spec.heads, task % tiles * tile.lanes
     slot, last = head // (spec.heads // spec.kv_heads), minimum(token + tile.lanes, held.tokens) - 1
+    cache = Cache(spec, number, held)
     # Spare lanes repeat the last token.
     positions = minimum(I32.of(range(tile.lanes)) + token.to(I32), last.to(I32)) + held.start.to(I32)
 
-    queries, scores, results = stack(tile, padded), stack(tile, _KEY_BLOCK), zeroed_stack(tile, padded)
-    staged = zeroed_stack(F32, _KEY_BLOCK * padded)
-    best, weight = Variable(tile(LOWEST_SCORE)), Variable(tile(0))
+    queries, scores, results = stack(tile, padded), stack(tile, BLOCK), zeroed_stack(tile, padded)
+    staged = zeroed_stack(F32, BLOCK * padded)
+    best, weight = first_softmax(sinks, head, tile.lanes)
 
-    def tokens_of(vector: Value) -> list[Value]:
-        return [minimum(token + vector * lanes + i, last) for i in range(lanes)]
+    def rows_of(vector: Value) -> list[Value]:
+        return [held.row + minimum(token + vector * lanes + i, last) for i in range(lanes)]
 
     with loop(VECTORS) as vector, loop(size, step=lanes) as d:
-        square = [Part(d, size, lanes).load(x.at(each, head * size)) for each in tokens_of(vector)]
+        square = [Part(d, size, lanes).load(x.at(each, head * size)) for each in rows_of(vector)]
         for i, turned in enumerate(transpose(square)):
-            (queries + (d + i)).view(turned.type)[vector] = turned * spec.scale
+            (queries + (d + i)).view(turned.type)[vector] = turned
 
-    with cache.blocks(_KEY_BLOCK, held.start + token, held.start + last + 1, [(head, positions)]) as (first, count):
+    with cache.blocks(held.start + token, held.start + last + 1, [(head, positions)]) as (first, count):
         _stage(staged, padded, cache.key(slot, first), size, count)
-        with loop(count, step=together) as key:
-            products = add_products(
-                [[tile(0)]] * together,
-                size,
-                lambda d: [staged[(key + i) * padded + d] for i in range(together)],
-                lambda d: [queries[d]],
-            )
-            for i, (product,) in enumerate(products):
-                scores[key + i] = product
+        with loop(count, step=together // 2) as key:
+            keys = [staged + (key + i) * padded for i in range(together // 2)]
+            for i, score in enumerate(_scores(queries, keys, size)):
+                scores[key + i] = score * spec.scale
 
         before = best.value
         with loop(count) as key:
@@ -83,5 +93,5 @@ def attend(task: Int, x: Rows, out: Rows, held: Held, *, spec: AttentionSpec, nu
         results[d] *= 1 / weight.value
     with loop(VECTORS) as vector, loop(value_size, step=lanes) as d:
         square = [(results + (d + i)).view(F32 * lanes)[vector] for i in range(lanes)]
-        for each, turned in zip(tokens_of(vector), transpose(square), strict=True):
+        for each, turned in zip(rows_of(vector), transpose(square), strict=True):
             Part(d, value_size, lanes).store(out.at(each, head * value_size), turned)

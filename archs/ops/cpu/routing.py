@@ -20,26 +20,38 @@ def _first_largest(values: Pointer, size: Value) -> Value:
     return index.value
 
 
+RULES = ("softmax", "sigmoid", "sparsemixer")
+OPTIONS = {"normalise", "scale", "bias", "jitter", "shared", "logit_bias", "expert_scales", "gates_shared"}
+
+
 @kernel
 def route(
     token: Int,
-    logits: Floats,
+    given: Floats,
     size: Int,
+    logit_bias: Floats,
     bias: Floats,
+    expert_scales: Floats,
     count: Int,
     scale: Float,
     jitter: Float,
-    shared: Int,
     scratch: Floats,
     chosen: Words,
     weights: Floats,
     *,
     rule: str,
     normalise: bool,
+    shared: int | None,
+    gates_shared: bool,
 ) -> None:
-    """`scratch` is shaped like the logits. `shared` is negative if there is no such expert."""
-    row = token * where(shared < 0, count, count + 1)
-    logits, ranking, chosen, weights = logits + token * size, scratch + token * size, chosen + row, weights + row
+    """`scratch` has two rows of `size` experts for each token."""
+    given, logits = given + token * (size + gates_shared), scratch + token * 2 * size
+    ranking, chosen = logits + size, chosen + token * (count + (shared is not None))
+    weights += token * (count + (shared is not None or gates_shared))
+    for part in parts(size):
+        part.store(logits, part.load(given))
+        with when(logit_bias.exists()):
+            part.store(logits, part.load(given) + part.load(logit_bias))
 
     def exp_sum(values: Pointer, top: Value, is_left_out: Callable[[Value], Value] | None = None) -> Value:
         sums = Variable((F32 * target().lanes)(0))
@@ -73,5 +85,9 @@ def route(
         summed.value += weight
     with loop(count) as place:
         weights[place] *= scale / summed.value if normalise and rule != "sparsemixer" else scale
-    with when(shared >= 0):
-        chosen[count], weights[count] = shared.to(U32), 1
+        with when(expert_scales.exists()):
+            weights[place] *= expert_scales[chosen[place].to(I64)]
+    if shared is not None:
+        chosen[count] = shared
+    if shared is not None or gates_shared:
+        weights[count] = sigmoid(given[size]) if gates_shared else 1

@@ -205,7 +205,7 @@ def test_the_kernels_compile_for_arm(monkeypatch):
     weight, _ = random_weight(0, NVFP4, mx.float16, 96, 32)
     for tokens in (1, 40):
         cache = LayerCache(ops.allocate((2, 40, 24), mx.float16))
-        ops.attend(ops.linear_heads(normal(0, tokens, 32), (weight,), None, 24), [Span(cache, 0, tokens)], spec)
+        ops.attend(ops.linear(normal(0, tokens, 32), (weight,)), [Span(cache, 0, tokens)], spec)
     assert len(objects) >= 9
     assert {int.from_bytes(code[18:20], "little") for code in objects} == {183}  # ELF's number for AArch64
     assert not any(b"__extend" in code or b"__trunc" in code for code in objects)  # float16 needs no library
