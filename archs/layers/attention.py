@@ -32,9 +32,10 @@ class Attention:
         return Keys(ops, self.spec)
 
     def project(self, ops: Ops, x: mx.array, rotations: Sequence[Rotation]) -> Parts:
-        spec = self.spec
-        heads = ops.linear_heads(x, self.qkv.weights, self.qkv.bias, spec.head_size)
-        return (ops.rotate(heads, rotations[0], spec.heads + spec.kv_heads, self.head_norm) if rotations else heads,)
+        if not rotations:
+            return (self.qkv(ops, x),)
+        turning = self.spec.heads + self.spec.kv_heads
+        return (ops.linear_rotated(x, self.qkv.weights, self.qkv.bias, rotations[0], turning, self.head_norm),)
 
     def mix(self, ops: Ops, parts: Parts, segments: Sequence[Segment]) -> Parts:
         return (ops.attend(parts[0], spans(self, segments), self.spec),)

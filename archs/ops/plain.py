@@ -4,14 +4,14 @@ Tokens of all the sequences in a pass lie along the first axis. The residual str
 have `activation_dtype`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_run.archs.ops import elementwise, masks, recurrent
+from mlx_run.archs.ops import attention, elementwise, recurrent
 from mlx_run.archs.ops.replay import Piece, replayed
 from mlx_run.archs.ops.routing import route
 from mlx_run.archs.ops.specs import (
@@ -32,10 +32,6 @@ from mlx_run.quant.products import Products, as_row_matrices
 SWIGLU = Activation("swiglu")
 # Metal multiplies sorted rows by experts with one matrix kernel, from about this many rows.
 SORT_FROM = 64
-# Queries attend in groups with at most this many scores or mask entries, so that none is length x length.
-SCORE_LIMIT = 1 << 25
-# float16 scores are computed this much too small, and restored inside the softmax, in float32.
-FLOAT16_HEADROOM = 1024
 
 
 class Ops(Products):
@@ -74,27 +70,38 @@ class Ops(Products):
         """`cap * tanh(logits / cap)`, in float32."""
         return elementwise.soft_cap(logits, cap)
 
-    def activate(self, x: mx.array, activation: Activation, bias: mx.array | None = None) -> mx.array:
+    def activate(
+        self, x: mx.array, activation: Activation, bias: mx.array | None = None, experts: mx.array | None = None
+    ) -> mx.array:
+        """With `experts`, one for each row, the bias has a row for each expert of the stack."""
+        if bias is not None and experts is not None:
+            bias = bias[experts].reshape(x.shape)
         return elementwise.activate(x, activation, bias)
 
     def mlp(self, x: mx.array, up: Fused, up_bias: mx.array | None, activation: Activation, down: Fused) -> mx.array:
         return self.linear(self.activate(self.linear(x, up), activation, up_bias), down)
 
     def rotate(self, x: mx.array, rotation: Rotation, heads: int, norm: Norm | None = None) -> mx.array:
-        """Rotate the first `heads` heads of x [tokens, any heads, size]; the others pass through.
+        """Rotate the first `heads` heads of x [tokens, any heads * size]; the others pass through.
 
         `norm` is an RMSNorm with a weight [h, n], applied first to the leading n numbers of the first h heads, which
         may be more than those that turn.
         """
-        wide = x
+        wide = x.reshape(len(x), -1, rotation.partners.size)
         if norm is not None:
             normed, width = norm.weight.shape
-            wide = mx.array(x, mx.float32)
+            wide = mx.array(wide, mx.float32)
             wide[:, :normed, :width] = mx.fast.rms_norm(wide[:, :normed, :width], None, norm.eps) * norm.weight
         (cos, sin, partners, gains), turning, passing = rotation, wide[:, :heads], wide[:, heads:]
         waves = (cos[:, None], sin[:, None], None if gains is None else gains[..., None])
         turned = elementwise.turn(turning, mx.take(turning, partners, axis=-1), *waves)
-        return (mx.concatenate([turned, passing], axis=1) if passing.size else turned).astype(x.dtype)
+        return (mx.concatenate([turned, passing], axis=1) if passing.size else turned).astype(x.dtype).reshape(x.shape)
+
+    def linear_rotated(
+        self, x: mx.array, weights: Fused, bias: mx.array | None, rotation: Rotation, heads: int, norm: Norm | None
+    ) -> mx.array:
+        """`rotate` after `linear`, which a kernel can do without first joining the products or adding the bias."""
+        return self.rotate(self.linear(x, weights, bias), rotation, heads, norm)
 
     def route(self, logits: mx.array, routing: Routing) -> tuple[mx.array, mx.array]:
         """From float32 logits [tokens, experts]: the chosen experts (uint32, best first) and their weights."""
@@ -120,21 +127,15 @@ class Ops(Products):
         x, experts = as_row_matrices(x), chosen.flatten()
         if experts.size < SORT_FROM:
             hidden = self.gather(x, gate_up, _repeated_range(tokens, count), experts)
-            hidden = self.activate_experts(hidden, activation, up_bias, experts)
+            hidden = self.activate(hidden, activation, up_bias, experts)
             outputs = self.gather(hidden, down, _repeated_range(experts.size, 1), experts)
         else:
             order = mx.argsort(experts)
             experts = experts[order]
             hidden = self.gather(x[order // count], gate_up, None, experts)
-            hidden = self.activate_experts(hidden, activation, up_bias, experts)
+            hidden = self.activate(hidden, activation, up_bias, experts)
             outputs = self.gather(hidden, down, None, experts)[mx.argsort(order)]
         return self.mix(outputs, chosen, weights, down_bias, apart)
-
-    def activate_experts(
-        self, x: mx.array, activation: Activation, biases: mx.array | None, experts: mx.array
-    ) -> mx.array:
-        """`activate` on x [rows, 1, width], each row with the bias of its expert."""
-        return self.activate(x, activation, None if biases is None else biases[experts][:, None])
 
     def mix(
         self, outputs: mx.array, chosen: mx.array, weights: mx.array, biases: mx.array | None, apart: mx.array | None
@@ -162,7 +163,8 @@ class Ops(Products):
     ) -> tuple[mx.array, list[mx.array]]:
         """[tokens, value heads * size], and new states. Rows of x are [q, k, v, z, b, a], and of u [q, k, v] convolved.
 
-        No state or history is ever changed in place, so keeping one is a snapshot.
+        A state's layout is the device's own. No state or history is ever changed in place, so keeping one is a
+        snapshot.
         """
         return _by_sequence(self.delta_run, (u, x), states, counts, rule)
 
@@ -184,17 +186,29 @@ class Ops(Products):
     ) -> mx.array:
         """Cache each token's entries and attend, giving [tokens, heads * value size].
 
-        x [tokens, any heads, head size] holds queries and then entries, unless those come apart; the rest is ignored.
+        x [tokens, any heads * head size] holds queries and then entries, unless those come apart; the rest is ignored.
         `sinks` [heads], of the activations' type, are logits that join each softmax and have no value.
         """
-        if entries is None:
-            entries = x[:, spec.heads : spec.heads + spec.slots]
-        outputs = []
-        for span, rows in _with_rows(spans):
-            end = span.start + span.count - span.cache.first
-            held = self.store(entries[rows], span) if spec.stores else span.cache.entries[:, :end]
-            keys, values = (held, held[..., : spec.latent]) if spec.latent else mx.split(held, 2)
-            outputs.append(self.attention(x[rows, : spec.heads], keys, values, span, spec, sinks))
+        if spec.stores:
+            size = spec.head_size
+            source, first = (x, spec.heads * size) if entries is None else (entries, 0)
+            stride = source.size // len(source)
+            for span in spans:
+                count, column = span.count, span.start - span.cache.first
+                new = mx.as_strided(source, (spec.slots, count, size), (size, stride, 1), first)
+                span.cache.entries[:, column : column + count] = new
+                first += count * stride
+        return self.attend_stored(x, spans, spec, sinks)
+
+    def attend_stored(
+        self, x: mx.array, spans: Sequence[Span], spec: AttentionSpec, sinks: mx.array | None
+    ) -> mx.array:
+        """`attend`, once the caches hold the pass's entries."""
+        outputs, row = [], 0
+        for span in spans:
+            end = span.start + span.count
+            outputs.append(attention.attention(*attention.operands(x, row, span, spec), end, spec, sinks, self.softmax))
+            row += span.count
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
     def store(self, entries: mx.array, span: Span) -> mx.array:
@@ -204,30 +218,11 @@ class Ops(Products):
         return span.cache.entries[:, : column + span.count]
 
     def attention(
-        self,
-        queries: mx.array,
-        keys: mx.array,
-        values: mx.array,
-        span: Span,
-        spec: AttentionSpec,
-        sinks: mx.array | None = None,
+        self, queries: mx.array, keys: mx.array, values: mx.array, span: Span, spec: AttentionSpec
     ) -> mx.array:
         """A span's queries [tokens, heads, size] on keys and values [kv heads, positions held, size]."""
-        first, last = span.cache.first, span.start + span.count
-        plain = masks.is_plain_causal(spec, first, last)
-        unlimited = plain and _metal_fuses(spec, span.count, values) and mx.default_device() == mx.gpu
-        group = span.count if unlimited else max(1, SCORE_LIMIT // (spec.heads * keys.shape[1]))
-        outputs = []
-        for start in range(span.start, last, group):
-            end = min(start + group, last)
-            first_key = max(first, start + 1 - spec.window) if spec.window else first
-            seen = slice(first_key - first, end - first)
-            mask = None if masks.is_plain_causal(spec, first_key, end) else masks.visible(spec, first_key, start, end)
-            kernel = self._fused_attention if _metal_fuses(spec, end - start, values) else self._unfused_attention
-            part = queries[start - span.start : end - span.start].swapaxes(0, 1)
-            output = kernel(part, keys[:, seen], values[:, seen], spec.scale, mask, sinks)
-            outputs.append(output.swapaxes(0, 1).reshape(end - start, -1))
-        return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
+        batch = (queries.swapaxes(0, 1)[None], keys[None], values[None])
+        return attention.attention(*batch, span.start + span.count, spec, None, self.softmax)
 
     def softmax(self, scores: mx.array, scale: float, mask: mx.array | None = None, causal: bool = False) -> mx.array:
         """Softmax of `scores * scale` [..., queries, keys], in float32, with zeros for a row that sees nothing.
@@ -244,42 +239,6 @@ class Ops(Products):
         best = mx.maximum(wide.max(axis=-1, keepdims=True), mx.finfo(mx.float32).min)
         powers = mx.exp((wide - best) * scale)
         return (powers / mx.maximum(powers.sum(axis=-1, keepdims=True), 1)).astype(scores.dtype)
-
-    def _fused_attention(
-        self,
-        queries: mx.array,
-        keys: mx.array,
-        values: mx.array,
-        scale: float,
-        mask: mx.array | None,
-        sinks: mx.array | None,
-    ) -> mx.array:
-        batch = (queries[None], keys[None], values[None])
-        sinks = None if sinks is None else sinks.astype(queries.dtype)
-        output = mx.fast.scaled_dot_product_attention(
-            *batch, scale=scale, mask="causal" if mask is None else mask, sinks=sinks
-        )
-        return output.squeeze(0)  # an integer index would launch a gather
-
-    def _unfused_attention(
-        self,
-        queries: mx.array,
-        keys: mx.array,
-        values: mx.array,
-        scale: float,
-        mask: mx.array | None,
-        sinks: mx.array | None,
-    ) -> mx.array:
-        if sinks is not None:  # MLX's own steps
-            return self._fused_attention(queries, keys, values, scale, mask, sinks)
-        heads, count, size = queries.shape
-        kv_heads, length, _ = keys.shape
-        if queries.dtype == mx.float16:
-            queries, scale = queries / FLOAT16_HEADROOM, scale * FLOAT16_HEADROOM
-        # Heads that share a key become rows of one product, which reads the cache once.
-        scores = (queries.reshape(kv_heads, -1, size) @ keys.swapaxes(1, 2)).reshape(heads, count, length)
-        shares = self.softmax(scores, scale, mask, causal=mask is None)
-        return (shares.reshape(kv_heads, -1, length) @ values).reshape(heads, count, -1)
 
     def largest(self, x: mx.array, count: int) -> tuple[mx.array, mx.array]:
         """The `count` largest of each float32 row, best first, and their indices (uint32)."""
@@ -306,22 +265,6 @@ def _by_sequence(
     bounds = zip(pairwise(accumulate(counts, initial=0)), states, strict=True)
     results = [run(*(x[start:end] for x in inputs), state, settings) for (start, end), state in bounds]
     return mx.concatenate([y for y, _ in results]), [state for _, state in results]
-
-
-def _metal_fuses(spec: AttentionSpec, queries: int, values: mx.array) -> bool:
-    """Whether `mx.fast.scaled_dot_product_attention` is one Metal kernel for this shape."""
-    if values.shape[-1] != spec.head_size:
-        return False
-    if queries <= 8:
-        return spec.head_size in (64, 96, 128, 256) and queries * spec.heads <= 32 * spec.kv_heads
-    return spec.head_size in (64, 72, 80, 96, 128)
-
-
-def _with_rows(spans: Sequence[Span]) -> Iterator[tuple[Span, slice]]:
-    row = 0
-    for span in spans:
-        yield span, slice(row, row + span.count)
-        row += span.count
 
 
 @lru_cache(maxsize=4 * SORT_FROM)

@@ -1,4 +1,4 @@
-// RMSNorm, or LayerNorm if there is a shift, after adding a branch to the stream if there is one.
+// RMSNorm, or LayerNorm if there is a shift, after adding a `Branch` to the stream if there is one.
 // One threadgroup takes one row, and holds it in registers.
 
 constexpr uint HELD = uint(WIDTH + THREADS - 1) / uint(THREADS);
@@ -10,20 +10,43 @@ const uint first = thread_position_in_threadgroup.x;
 const size_t row = size_t(threadgroup_position_in_grid.y) * size_t(WIDTH);
 
 float held[HELD];
+#ifdef HAS_BRANCH
 UNROLL for (uint i = 0; i < HELD; i++) {
   const uint column = first + i * uint(THREADS);
-  held[i] = 0.0f;
-  if (column < uint(WIDTH)) {
-    held[i] = float(x[row + column]);
-#ifdef HAS_BRANCH
-    float added = float(branch[row + column]);
+  held[i] = column < uint(WIDTH) ? float(branch[row + column]) : 0.0f;
 #ifdef HAS_BRANCH_BIAS
-    added += float(branch_bias[column]);
+  held[i] += column < uint(WIDTH) ? float(branch_bias[column]) : 0.0f;
 #endif
-    held[i] += added * branch_scale;
-    summed[row + column] = held[i];
+}
+#endif
+
+#ifdef HAS_BRANCH_WEIGHT
+threadgroup float branch_squares[LANES];
+float branch_square = 0.0f;
+UNROLL for (uint i = 0; i < HELD; i++) {
+  branch_square += held[i] * held[i];
+}
+branch_square = sum_over_group(branch_square, branch_squares, lane, simd_id, uint(THREADS) / LANES);
+const float branch_inverse = metal::precise::rsqrt(branch_square / float(WIDTH) + branch_eps);
+#endif
+
+UNROLL for (uint i = 0; i < HELD; i++) {
+  const uint column = first + i * uint(THREADS);
+  float value = 0.0f;
+  if (column < uint(WIDTH)) {
+    value = float(x[row + column]);
+#ifdef HAS_BRANCH
+#ifdef HAS_BRANCH_WEIGHT
+    held[i] *= branch_inverse * float(branch_weight[column]);
+#endif
+    value += held[i] * branch_scale;
+#ifdef HAS_GAIN
+    value *= float(gain[0]);
+#endif
+    summed[row + column] = value;
 #endif
   }
+  held[i] = value;
 }
 
 #ifdef HAS_SHIFT

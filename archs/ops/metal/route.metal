@@ -6,7 +6,12 @@ constexpr uint LAST = uint(EXPERTS) - 1;
 
 const uint lane = thread_index_in_simdgroup;
 const uint token = threadgroup_position_in_grid.y;
-auto row = logits + size_t(token) * size_t(EXPERTS);
+auto row = logits + size_t(token) * size_t(EXPERTS + GATES_SHARED);
+#ifdef HAS_LOGIT_BIAS
+#define LOGIT(expert) (row[expert] + logit_bias[expert])
+#else
+#define LOGIT(expert) row[expert]
+#endif
 
 float own[SLOTS];
 bool unchosen[SLOTS];
@@ -14,7 +19,7 @@ float largest = -INFINITY;
 UNROLL for (uint slot = 0; slot < SLOTS; slot++) {
   const uint expert = lane + slot * LANES;
   unchosen[slot] = expert <= LAST;
-  own[slot] = expert <= LAST ? row[expert] : -INFINITY;
+  own[slot] = expert <= LAST ? LOGIT(expert) : -INFINITY;
   largest = max(largest, own[slot]);
 }
 largest = simd_max(largest);
@@ -52,7 +57,7 @@ for (uint turn = 0; turn < uint(COUNT); turn++) {
   }
   pick = simd_min(pick);
 
-  const float logit = row[pick];
+  const float logit = LOGIT(pick);
   float band = 0.0f;
   UNROLL for (uint slot = 0; slot < SLOTS; slot++) {
     const bool outside = (logit - own[slot]) / max(metal::abs(own[slot]), logit) > 2.0f * jitter;
@@ -65,16 +70,21 @@ for (uint turn = 0; turn < uint(COUNT); turn++) {
 }
 
 if (lane == 0) {
-#ifdef HAS_SHARED_EXPERT
-  const size_t start = size_t(token) * size_t(COUNT + 1);
-  chosen[start + uint(COUNT)] = uint(shared_expert);
-  weights[start + uint(COUNT)] = static_cast<T>(1.0f);
-#else
-  const size_t start = size_t(token) * size_t(COUNT);
-#endif
+  device uint* own_chosen = chosen + size_t(token) * size_t(CHOSEN);
+  device T* own_weights = weights + size_t(token) * size_t(WEIGHTS);
   const float divisor = NORMALISE ? total + 1e-20f : 1.0f;
   for (uint turn = 0; turn < uint(COUNT); turn++) {
-    chosen[start + turn] = picks[turn];
-    weights[start + turn] = static_cast<T>(parts[turn] / divisor * scale);
+    float weight = parts[turn] / divisor * scale;
+#ifdef HAS_EXPERT_SCALES
+    weight *= expert_scales[picks[turn]];
+#endif
+    own_chosen[turn] = picks[turn];
+    own_weights[turn] = static_cast<T>(weight);
+  }
+#ifdef HAS_SHARED_EXPERT
+  own_chosen[COUNT] = uint(shared_expert);
+#endif
+  if (WEIGHTS > COUNT) {
+    own_weights[COUNT] = static_cast<T>(GATES_SHARED ? 1.0f / (1.0f + metal::precise::exp(-row[EXPERTS])) : 1.0f);
   }
 }

@@ -8,7 +8,7 @@ from mlx_run.app.engine import prefixes
 from mlx_run.app.engine.drafting import Drafter
 from mlx_run.archs.layers import keys, latent
 from mlx_run.archs.network import MAX_DRAFT
-from mlx_run.archs.ops import plain as ops
+from mlx_run.archs.ops import attention
 
 EXACT = {"temperature": 0, "ignore_eos": True, "logprobs": 0}
 
@@ -46,7 +46,7 @@ def test_a_long_prompt_is_the_same_in_chunks_and_groups_of_any_size(load, prompt
     model = load(family)
     monkeypatch.setattr(latent, "EXPANSION_LIMIT", 90_000)
     whole = np.array(model.logits(prompt))
-    monkeypatch.setattr(ops, "SCORE_LIMIT", 20_000)
+    monkeypatch.setattr(attention, "SCORE_LIMIT", 20_000)
     model._engine.chunk = 100
     np.testing.assert_allclose(np.array(model.logits(prompt)), whole, atol=2e-4)
 

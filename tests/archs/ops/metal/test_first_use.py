@@ -10,7 +10,7 @@ from mlx_run.archs.ops import devices
 from mlx_run.archs.ops.metal import launches, samples
 from mlx_run.archs.ops.metal.ops import MetalOps
 from mlx_run.archs.ops.plain import Ops
-from mlx_run.archs.ops.specs import Activation, Branch, Norm, Rotation, Routing
+from mlx_run.archs.ops.specs import Activation, Branch, Convolution, Norm, Rotation, Routing
 from mlx_run.quant.forms import DENSE
 from mlx_run.quant.metal import kernel
 from mlx_run.quant.packed import Packed
@@ -86,12 +86,18 @@ def test_every_call_has_samples_of_its_own_variant(tokens, heads, width, optiona
     vector = normal(width) if optional else None
     norm, head_norm = Norm(normal(width), vector, 1e-5), Norm(normal(heads, width), None, 1e-5) if optional else None
     rotation = Rotation(normal(tokens, width), normal(tokens, width), mx.arange(width, dtype=mx.uint32))
+    chosen = mx.zeros((tokens, heads), mx.uint32)
     calls = {
         "softmax": ((), (cube, 1, cube[0] > 0 if optional else None, optional)),
         "norm": ((dtype,), (cube, norm)),
-        "add_norm": ((dtype,), (normal(tokens, width), Branch(rows, vector, 1), norm)),
-        "activate": ((), (cube, Activation("gelu_tanh"), vector)),
-        "rotate": ((), (cube, rotation, heads, head_norm)),
+        "add_norm": (
+            (dtype,),
+            (normal(tokens, width), Branch(rows, vector, 1, Norm(normal(width), None, 1) if optional else None), norm),
+        ),
+        "activate": ((), (cube, Activation("gelu_tanh"), vector, None)),
+        "rotate": ((), ([cube], None, rotation._replace(gains=cube[..., 0] if optional else None), heads, head_norm)),
+        "mix": ((), (cube, chosen, cube[..., 0], normal(3, width) if optional else None, rows if optional else None)),
+        "convolve": ((), (rows, normal(heads, width, dtype=dtype), Convolution(normal(width, heads + 1), "silu"))),
         "route": ((dtype,), (normal(tokens, width), Routing("sigmoid", 1, bias=vector))),
         "exact_linear": ((), (rows[: launches.FEW_TOKENS], Packed(DENSE, normal(heads, width)))),
     }
