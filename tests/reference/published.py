@@ -1,5 +1,8 @@
 """The published models' settings, as far as they decide sizes, and random k-quant files of any size."""
 
+import math
+import os
+
 import gguf
 import numpy as np
 from reference.cases import longrope
@@ -33,27 +36,56 @@ PUBLISHED = {
 }
 
 # Where a block's float16 scales lie, and their ratio for weights that are centred on zero.
-SCALES = {"Q3_K": {108: 1}, "Q4_K": {0: 1, 2: 7.5}, "Q6_K": {208: 1}, "Q5_0": {0: 1}}
+SCALES = {"Q3_K": {108: 1}, "Q4_K": {0: 1, 2: 7.5}, "Q5_K": {0: 1, 2: 15.5}, "Q6_K": {208: 1}}
+NARROW_ROWS = {"Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+SCALES |= {"Q4_0": {0: 1}, "Q5_0": {0: 1}, "Q5_1": {0: 1, 2: -15.5}, "Q8_0": {0: 1}}
 
 
 def family_of(config):
     return next(family for family in FAMILIES if config["model_type"] in family.model_types)
 
 
-def write_k_quant(path, config, recipe):
-    """Random weights of a usual size, in about the mixture of types that llama-quantize gives Q3_K_S or Q4_K_M."""
+def k_quant_type(name, shape, recipe, layers):
+    """The type that llama-quantize gives a tensor in Q3_K_S or Q4_K_M."""
+    if len(shape) == 1 or "gate_inp" in name or "conv1d" in name or name.endswith(".bias"):
+        return "F32"
+    layer = int(name.split(".")[1]) if name.startswith("blk.") else 0
+    has_more_bits = not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+    kind = recipe[:4]
+    if name == "output.weight" or (kind == "Q4_K" and has_more_bits and ("ffn_down" in name or "attn_v." in name)):
+        kind = "Q6_K"
+    elif kind == "Q4_K" and "attn_qkv" in name:
+        kind = "Q5_K"
+    return NARROW_ROWS[kind] if shape[-1] % 256 else kind
+
+
+def write_k_quant(path, config, recipe, is_hollow=False):
+    """Random weights of a usual size. A hollow file has only a header, and takes no room."""
     family, random = family_of(config), np.random.default_rng(0)
     settings, shapes = tiny.wanted_tensors(family.module, config, is_gguf=True)
     writer = tiny.gguf_writer(path, family.architectures[0], settings)
     for name, shape in shapes.items():
-        if len(shape) == 1 or "gate_inp" in name:
+        kind = gguf.GGMLQuantizationType[k_quant_type(name, shape, recipe, settings.num_hidden_layers)]
+        if is_hollow:
+            writer.add_tensor(name, _Hole(gguf.quant_shape_to_byte_shape(shape, kind)), raw_dtype=kind)
+        elif kind.name == "F32":
             writer.add_tensor(name, tiny.random_tensor(random, name, shape))
-            continue
-        is_sensitive = name == "output.weight" or (recipe == "Q4_K_M" and ("ffn_down" in name or "attn_v." in name))
-        kind = gguf.GGMLQuantizationType["Q5_0" if shape[-1] % 256 else "Q6_K" if is_sensitive else recipe[:4]]
-        writer.add_tensor(name, _random_blocks(random, kind, shape), raw_dtype=kind)
+        else:
+            writer.add_tensor(name, _random_blocks(random, kind, shape), raw_dtype=kind)
     tiny.finish_gguf(writer)
     return path
+
+
+class _Hole:
+    """Stands for a tensor's bytes, and leaves a hole in the file where they would be."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, shape):
+        self.shape, self.nbytes = shape, math.prod(shape)
+
+    def tofile(self, file):
+        file.truncate(file.seek(self.nbytes, os.SEEK_CUR))
 
 
 def _random_blocks(random, kind, shape):
