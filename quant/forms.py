@@ -25,6 +25,10 @@ class Form(ABC):
     def decode(self, arrays: Arrays) -> mx.array:
         """The weights, in float32."""
 
+    def encode(self, weights: mx.array, dtype: mx.Dtype) -> list[mx.array]:
+        """The arrays that come nearest to weights [rows, columns]."""
+        raise NotImplementedError(f"nothing is quantised to {self}")
+
     def columns(self, codes: mx.array) -> int:
         return codes.shape[-1] * 32 // self.bits
 
@@ -61,6 +65,9 @@ class Dense(Form):
     def decode(self, arrays: Arrays) -> mx.array:
         return arrays[0].astype(mx.float32)
 
+    def encode(self, weights: mx.array, dtype: mx.Dtype) -> list[mx.array]:
+        return [weights.astype(dtype)]
+
     def columns(self, codes: mx.array) -> int:
         return codes.shape[-1]
 
@@ -85,8 +92,7 @@ class MlxForm(Form):
         return self.mode
 
     def encode(self, weights: mx.array, dtype: mx.Dtype) -> list[mx.array]:
-        """The arrays for weights [rows, columns]."""
-        arrays = mx.quantize(weights, self.group, self.bits, self.mode)
+        arrays = mx.quantize(weights.astype(mx.float32), self.group, self.bits, self.mode)
         return [a.astype(each) for a, (_, each) in zip(arrays, self.widths(weights.shape[-1], dtype), strict=True)]
 
     def decode(self, arrays: Arrays) -> mx.array:

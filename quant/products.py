@@ -1,17 +1,12 @@
 """The seam for matrix products. This class is MLX's own, which a Mac runs; `quant.cpu` overrides it on Linux."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import mlx.core as mx
-from numpy.typing import NDArray
 
 from mlx_run.quant.packed import Fused, Packed
 from mlx_run.quant.planes import Planes
-
-Recipe = Callable[[NDArray[Any]], Sequence[NDArray[Any]]]
-"""Turns blocks of a file, bytes [blocks, block size], into a `Packed`'s arrays, each [blocks, ...]."""
 
 
 class Products:
@@ -31,17 +26,9 @@ class Products:
         """Zeros, contiguous, for weights or a cache."""
         return mx.zeros(shape, dtype)
 
-    def rest(self) -> None:
-        """Does nothing."""
-
     def slowdown(self, form: Planes) -> float:
         """The time that products take in this form, as a multiple of that in `form.wider`. Infinite with no kernel."""
         return math.inf
-
-    def repack(self, recipe: Recipe, blocks: NDArray[Any], outputs: Sequence[NDArray[Any]]) -> None:
-        """Write a recipe's results to `outputs`, each contiguous bytes. Called from several threads."""
-        for output, result in zip(outputs, recipe(blocks), strict=True):
-            output.view(result.dtype).reshape(result.shape)[...] = result
 
     def lookup(self, table: Packed, ids: mx.array) -> mx.array:
         """Rows of a table, [ids, inputs], in float32."""

@@ -82,7 +82,7 @@ class Parameters:
         if layout.unquantised:
             (stored,) = matrix.types
             return stored.form if stored.scale_type and stored.form else DENSE
-        form = self._repacker.form(matrix)
+        form = self._repacker.form(matrix, planes=False)
         assert form, "the blueprint refuses a stack of mixed forms"
         if form == NVFP4 and any(map(_has_factor, matrix.types)):
             return replace(WIDER_THAN_Q3_K, bits=min(WIDER_THAN_Q3_K.bits, self._blueprint.quantize or 8))

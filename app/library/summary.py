@@ -10,8 +10,7 @@ from mlx_run.app.library.resolve import Ref, resolve
 from mlx_run.app.system import memory
 from mlx_run.app.text.loading import has_template
 from mlx_run.archs.load.blueprint import Blueprint, family_name, plan
-from mlx_run.archs.ops.devices import choose_dtype, dtype_name
-from mlx_run.archs.ops.plain import Ops
+from mlx_run.archs.ops.devices import choose_ops, dtype_name
 from mlx_run.quant.files.checkpoint import Checkpoint
 from mlx_run.quant.files.tensors import Tensor
 from mlx_run.quant.forms import DENSE
@@ -50,7 +49,7 @@ class Summary:
 
 
 def summarise(ref: Ref, *, dtype: str | None = None, quantize: int | None = None) -> Summary:
-    checkpoint, ops = resolve(ref, download=False).open(), Ops(choose_dtype(dtype))
+    checkpoint, ops = resolve(ref, download=False).open(), choose_ops(dtype)
     blueprint = plan(checkpoint, ops, quantize)
     settings = asdict(blueprint.config) if isinstance(blueprint, Blueprint) else checkpoint.metadata
     return Summary(

@@ -29,13 +29,15 @@ class Blueprint:
     family: Family
     ops: Ops
     quantize: int | None = None
+    compact: bool = False
+    """Whether to take the smallest exact forms, even where they are slower."""
 
     def __post_init__(self) -> None:
         self._module = import_module(f"mlx_run.archs.families.{self.family.module}")
         self.config: Config = self._module.Settings.read(self.checkpoint)
         self.ledger = Ledger()
         parts = (None, *range(self.config.num_hidden_layers))
-        self._planners = {part: Planner(self.ops, self.quantize) for part in parts}
+        self._planners = {part: Planner(self.ops, self.quantize, self.compact) for part in parts}
         self._outline = self._assemble(self._planners.__getitem__, self.ledger)
 
     @property
@@ -86,8 +88,8 @@ class Blueprint:
         """Read and repack the weights: all, or only those of the given parts, without which the rest cannot run."""
         wanted = set(self._planners) if parts is None else parts
         total = sum(self.part_bytes[part] for part in wanted)
-        repacker = Repacker(self.ops, self.quantize, lambda done: progress("Loading", done, total))
-        absent = Planner(self.ops, self.quantize)
+        repacker = Repacker(self.ops, self.quantize, self.compact, lambda done: progress("Loading", done, total))
+        absent = Planner(self.ops, self.quantize, self.compact)
         return self._assemble(lambda part: repacker if part in wanted else absent, Ledger())
 
     def _assemble(self, planner_for: Callable[[int | None], Planner], ledger: Ledger) -> Decoder:
@@ -95,7 +97,9 @@ class Blueprint:
         return decoder
 
 
-def plan(checkpoint: Checkpoint, ops: Ops, quantize: int | None = None) -> Blueprint | MlxLmBlueprint:
+def plan(
+    checkpoint: Checkpoint, ops: Ops, quantize: int | None = None, compact: bool = False
+) -> Blueprint | MlxLmBlueprint:
     """How a checkpoint would be loaded, or the error that loading it would give."""
     if quantize is not None and quantize not in AFFINE_BITS:
         raise InputError(f"Cannot quantise to {quantize} bits; choose from {', '.join(map(str, AFFINE_BITS))}.")
@@ -108,7 +112,7 @@ def plan(checkpoint: Checkpoint, ops: Ops, quantize: int | None = None) -> Bluep
         return MlxLmBlueprint(checkpoint, ops, quantize)
     if not checkpoint.is_gguf and (method := _other_quantisation(checkpoint)):
         raise UnsupportedError(f"{checkpoint.path.name} is quantised with {method!r}; get a GGUF or MLX form of it.")
-    blueprint = Blueprint(checkpoint, family, ops, quantize)
+    blueprint = Blueprint(checkpoint, family, ops, quantize, compact)
     blueprint.ledger.check(checkpoint)
     return blueprint
 
@@ -146,4 +150,5 @@ def _refuse_non_models(checkpoint: Checkpoint) -> None:
 
 def _other_quantisation(checkpoint: Checkpoint) -> str | None:
     settings = checkpoint.metadata.get("quantization_config")
-    return str(settings["quant_method"]) if isinstance(settings, dict) and "quant_method" in settings else None
+    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    return None if method in (None, "mxfp4") else str(method)

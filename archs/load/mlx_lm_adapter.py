@@ -55,7 +55,7 @@ class MlxLmBlueprint:
     def weight_bytes(self) -> int:
         bits = self.quantize + 0.5 if self.quantize else 8 * self.ops.dtype.size
         tensors = self.checkpoint.tensors.values()
-        return int(sum(each.nbytes if each.kind.block > 1 else math.prod(each.shape) * bits / 8 for each in tensors))
+        return int(sum(each.nbytes if each.type.block > 1 else math.prod(each.shape) * bits / 8 for each in tensors))
 
     def cache_bytes(self, length: int) -> int:
         heads = self._number("num_attention_heads", "n_head") or 1

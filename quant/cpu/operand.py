@@ -9,8 +9,9 @@ import numpy as np
 
 from mlx_run.quant.cpu import streamed, tiled
 from mlx_run.quant.cpu.arithmetic import choose_arithmetic
-from mlx_run.quant.cpu.layout import Layout
-from mlx_run.quant.cpu.plans import Array, make_plan, regular_plan, write_records
+from mlx_run.quant.cpu.layout import Layout, span_lanes
+from mlx_run.quant.cpu.plans import Array, make_plan, regular_plan
+from mlx_run.quant.cpu.records import chain_words, write_records
 from mlx_run.quant.jit.launcher import Launch
 from mlx_run.quant.jit.target import Target
 from mlx_run.quant.jit.vectors import CACHE_LINE, ceil_div
@@ -21,9 +22,8 @@ _BLOCK_BYTES, _SMALLEST_BLOCK = 400_000, 48
 
 
 class _Method(NamedTuple):
-    write_records: Launch
     multiply: Launch
-    token_words: int
+    by_chain: bool
     block: int
     tasks_in_block: int
     weight: tuple[object, ...]
@@ -39,28 +39,29 @@ class Operand:
         self._row_bytes = weight.nbytes // (self._matrices * self.rows)
         self._arrays = [*(memoryview(cast(Any, array)) for array in weight.arrays), None, None][:3]
         self._arithmetic = choose_arithmetic(Layout.of(weight), target, rounds)
+        self._lanes = lanes = span_lanes(target.lanes)
+        self._chain_size = chain_words(self._arithmetic, lanes, self._columns)
+        self._token_words = ceil_div(self._columns, self._arithmetic.section) * lanes * self._chain_size
+        self._write_records = write_records(target, arithmetic=self._arithmetic)
 
     @cached_property
     def _streamed(self) -> _Method:
-        lanes = self._target.lanes
+        lanes = self._lanes
         task_rows = ceil_div(streamed.TASK_BYTES, self._row_bytes * lanes) * lanes
-        return self._method(streamed.multiply, lanes, task_rows, streamed.MAX_TOKENS)
+        return self._method(streamed.multiply, False, task_rows, streamed.MAX_TOKENS)
 
     @cached_property
     def _tiled(self) -> _Method:
-        return self._method(tiled.multiply, 1, tiled.VECTORS * self._target.lanes, tiled.MAX_TOKENS)
+        return self._method(tiled.multiply, True, tiled.REGISTERS * self._target.lanes, tiled.MAX_TOKENS)
 
-    def _method(self, multiply: Callable[..., Launch], interleaved: int, task_rows: int, max_tokens: int) -> _Method:
-        target, arithmetic = self._target, self._arithmetic
-        units = math.lcm(interleaved, arithmetic.run)
-        words = ceil_div(self._columns, arithmetic.unit * units) * units * arithmetic.record_words
+    def _method(self, multiply: Callable[..., Launch], by_chain: bool, task_rows: int, max_tokens: int) -> _Method:
+        size = self._matrices * self.rows * self._columns
         return _Method(
-            write_records(target, arithmetic=arithmetic, interleaved=interleaved),
-            multiply(target, arithmetic=arithmetic),
-            words,
-            min(max(_BLOCK_BYTES // (4 * words), _SMALLEST_BLOCK), max_tokens),
+            multiply(self._target, arithmetic=self._arithmetic),
+            by_chain,
+            min(max(_BLOCK_BYTES // (4 * self._token_words), _SMALLEST_BLOCK), max_tokens),
             ceil_div(self.rows, task_rows),
-            (*self._arrays, self.rows, self._columns, self._factor, task_rows),
+            (*self._arrays, size, self.rows, self._columns, self._factor, task_rows),
         )
 
     def multiply(self, x: Array, matrix_of: Array | None, out: Array, out_size: int, out_start: int) -> None:
@@ -73,11 +74,11 @@ class Operand:
         tokens, matrices = x.size // self._columns, self._matrices
         products = tokens if matrix_of is None else matrix_of.size
         method = self._streamed if products <= streamed.MAX_TOKENS * matrices else self._tiled
-        write, multiply, words, block, tasks, weight = method
+        (multiply, by_chain, block, tasks, weight), words, chain = method, self._token_words, self._chain_size
         if matrix_of is None:
             plan = regular_plan(self._target, products, matrices, block)
         else:
             plan = make_plan(self._target, matrix_of, matrices, block)
         records = np.empty(tokens * words + CACHE_LINE // 4, np.uint32)
-        write(tokens, x, self._columns, records, words)
-        multiply(plan[2] * tasks, *plan, products // tokens, records, words, out, out_size, out_start, *weight)
+        self._write_records(tokens, x, self._columns, records, words, chain, by_chain)
+        multiply(plan[2] * tasks, *plan, products // tokens, records, words, chain, out, out_size, out_start, *weight)

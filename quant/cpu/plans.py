@@ -1,4 +1,4 @@
-"""What the two product kernels share: which token meets which matrix, and the activations as records."""
+"""What the two product kernels share: which token meets which matrix."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -7,13 +7,12 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_run.quant.cpu.arithmetic import Arithmetic
-from mlx_run.quant.cpu.layout import Layout
+from mlx_run.quant.cpu.layout import Layout, Weights
 from mlx_run.quant.jit.control import Variable, loop, when
 from mlx_run.quant.jit.kernel import Bytes, Float, Floats, Int, Ints, Words, kernel
 from mlx_run.quant.jit.target import Target
 from mlx_run.quant.jit.values import I64, Index, Pointer, Value
-from mlx_run.quant.jit.vectors import Part, aligned, ceil_div, parts, prefetch
+from mlx_run.quant.jit.vectors import Part, aligned, ceil_div
 
 Array = mx.array | NDArray[Any]
 
@@ -32,25 +31,21 @@ class Product(NamedTuple):
     fan_out: Int
     records: Words
     token_words: Int
+    chain_size: Int
     out: Floats
     out_size: Int
     out_start: Int
     codes: Bytes
-    scales: Bytes
-    biases: Bytes
+    second: Bytes
+    third: Bytes
+    size: Int
     rows: Int
     columns: Int
     factor: Float
     task_rows: Int
 
-    def scaling(self, layout: Layout) -> list[Pointer]:
-        return [array.view(layout.number) for array in (self.scales, self.biases)[: layout.scaling_arrays]]
-
-    def prefetch(self, layout: Layout, first: Value, count: int, once: bool = False) -> None:
-        """Of weights, counted through the whole stack."""
-        prefetch(self.codes + first * layout.bits // 8, count * layout.bits // 8, once)
-        for array in self.scaling(layout):
-            prefetch(array + first // layout.form.group, count // layout.form.group * layout.number.nbytes, once)
+    def weights(self, layout: Layout) -> Weights:
+        return Weights(layout, [self.codes, self.second, self.third], self.size)
 
     def task(self, number: Value) -> "Task":
         tasks = ceil_div(self.rows, self.task_rows)
@@ -75,25 +70,6 @@ class Task(NamedTuple):
         product = self.product
         out = product.out + (self.order[token] * product.out_size + product.out_start)
         Part(row, product.rows, results.lanes).store(out, results * product.factor)
-
-
-@kernel
-def write_records(
-    token: Int, x: Floats, columns: Int, records: Words, token_words: Int, *, arithmetic: Arithmetic, interleaved: int
-) -> None:
-    """The records of `interleaved` consecutive units alternate word by word. Zeros follow the last column.
-
-    They start at a cache line, so `records` must be that much longer.
-    """
-    size, first = arithmetic.record_words, aligned(records) + token * token_words
-    for part in parts(columns, arithmetic.unit * arithmetic.run, stop=token_words // size * arithmetic.unit):
-        for place, record in enumerate(arithmetic.encode(part.load(x + token * columns))):
-            unit = part.start // arithmetic.unit + place
-            at = first + (unit // interleaved * interleaved * size + unit % interleaved)
-            for words in record:
-                for piece in [words] if interleaved == 1 else [words.pick([i]) for i in range(words.lanes)]:
-                    at[0] = piece
-                    at += piece.lanes * interleaved
 
 
 @kernel

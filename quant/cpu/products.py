@@ -2,27 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 import numpy as np
-from numpy.typing import NDArray
 
 from mlx_run.quant.cpu.layout import Layout
 from mlx_run.quant.cpu.lookup import look_up
 from mlx_run.quant.cpu.memory import Arena, Scratch, output
 from mlx_run.quant.cpu.operand import Operand
 from mlx_run.quant.cpu.plans import Array
-from mlx_run.quant.jit import tracing
 from mlx_run.quant.jit.target import Target, host
 from mlx_run.quant.packed import Fused, Packed
-from mlx_run.quant.products import Products, Recipe
-from mlx_run.quant.repack.recipes import Repacking
+from mlx_run.quant.planes import Planes
+from mlx_run.quant.products import Products
 
 Out = TypeVar("Out", bound=Array)
 
-COMPILE_RECIPES_FROM = 1 << 16  # bytes; NumPy repacks a tiny model sooner than LLVM compiles
 REUSED_OUTPUTS = 128 << 20  # bytes; by default, MLX keeps less than one layer makes of a prompt
 
 
@@ -46,12 +43,9 @@ class CpuProducts(Products):
     def allocate(self, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
         return Arena(math.prod(shape) * dtype.size).take(shape, dtype)
 
-    def repack(self, recipe: Recipe, blocks: NDArray[Any], outputs: Sequence[NDArray[Any]]) -> None:
-        if isinstance(recipe, Repacking) and recipe.is_plain_numpy and blocks.nbytes >= COMPILE_RECIPES_FROM:
-            kernel = tracing.repack(self.target, recipe=recipe, size=blocks.shape[1])
-            kernel(1, blocks, len(blocks), *[*outputs, None, None][:3])
-        else:
-            super().repack(recipe, blocks, outputs)
+    def slowdown(self, form: Planes) -> float:
+        """Decoding is bound by memory, and prompts take the same time in either form."""
+        return form.row_bytes(256, self.dtype) / form.wider.row_bytes(256, self.dtype)
 
     def lookup(self, table: Packed, ids: mx.array) -> mx.array:
         (count, columns), rows = table.shape, np.asarray(ids).astype(np.int64)
@@ -59,7 +53,7 @@ class CpuProducts(Products):
             raise IndexError(f"an id is outside a table of {count} rows")
         out = output(len(rows), columns)
         kernel = look_up(self.target, layout=Layout.of(table))
-        kernel(len(rows), rows, *[*table.arrays, None, None][:3], columns, table.factor, out)
+        kernel(len(rows), rows, *[*table.arrays, None, None][:3], count, columns, table.factor, out)
         return out
 
     def linear(self, x: mx.array, weights: Fused, bias: mx.array | None = None) -> mx.array:

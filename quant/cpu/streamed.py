@@ -3,70 +3,68 @@
 A lane is a unit of the row, so the scales load as they lie.
 """
 
-from mlx_run.quant.cpu.arithmetic import Arithmetic, Sums, Unit
-from mlx_run.quant.cpu.layout import Layout
-from mlx_run.quant.cpu.plans import Product, Task
+from functools import partial
+
+from mlx_run.quant.cpu.arithmetic import Arithmetic
+from mlx_run.quant.cpu.layout import span_lanes
+from mlx_run.quant.cpu.plans import Product
+from mlx_run.quant.cpu.records import chain_words
 from mlx_run.quant.jit.assembly import target
 from mlx_run.quant.jit.control import Variable, loop, stack, when
 from mlx_run.quant.jit.kernel import Int, kernel
-from mlx_run.quant.jit.values import F32, U32, Index, Value, minimum, where
-from mlx_run.quant.jit.vectors import Part, totals, unzip
+from mlx_run.quant.jit.values import F32, I64, U32, Value, fma, minimum, where
+from mlx_run.quant.jit.vectors import ceil_div, transpose
 
 MAX_TOKENS = 8
 TASK_BYTES = 1 << 16
-_TOGETHER = (1, 2, 4, 6, MAX_TOKENS)
+_TOGETHER = (1, 2, 3, 4, 6, MAX_TOKENS)
 _AHEAD = 4096  # bytes of codes
-# Rows are taken a slab of columns at a time if the tokens' records would not stay in the first-level cache.
-_RECORD_BYTES = 21_000
-
-
-def _read(product: Product, layout: Layout, first: Value, count: Index) -> Unit:
-    """A unit in each lane, from weight number `first` on. Only `count` weights exist."""
-    lanes, group = target().lanes, layout.form.group
-    codes, nbytes = product.codes + first * layout.bits // 8, 4 * lanes
-    vectors = [Part(i * nbytes, count * layout.bits // 8, nbytes).load(codes) for i in range(layout.unit_words)]
-    scaling = []
-    for array in product.scaling(layout):
-        stored = Part(0, count // group, lanes * layout.unit // group).load(array + first // group)
-        scaling.append(layout.scale(stored).pick(lane * layout.unit // group for lane in range(lanes)))
-    return Unit(unzip([vector.view(U32) for vector in vectors]), scaling)
-
-
-def _multiply(task: Task, arithmetic: Arithmetic, together: int) -> None:
-    product, layout, lanes = task.product, arithmetic.layout, target().lanes
-    columns, span = product.columns, lanes * layout.unit
-    slab = max(1, _RECORD_BYTES // (together * lanes * 4 * arithmetic.record_words)) * span
-    tokens = [minimum(task.tokens - 1, i) for i in range(together)]  # spare ones repeat the last
-    records = [task.records(token).view(U32 * lanes) for token in tokens]
-    unsummed = stack(F32 * lanes, together * lanes)
-    lead = where(columns > slab, columns * lanes, _AHEAD * 8 // layout.bits)
-    ahead = Variable((task.rows_before + task.row) * columns + lead)
-
-    def add(sums: Sums, row: Value, column: Value, count: Index) -> None:
-        product.prefetch(layout, ahead.value, span, once=together == 1)
-        ahead.value += count
-        unit = _read(product, layout, (task.rows_before + row) * columns + column, count)
-        met = [record + column // span * arithmetic.record_words for record in records]
-        with arithmetic.running(sums, met) as running:
-            arithmetic.add_products(running, [unit], met)
-
-    with loop(minimum(task.row + product.task_rows, product.rows), start=task.row, step=lanes) as first_row:
-        with loop(columns, step=slab) as start, loop(minimum(product.rows - first_row, lanes)) as row:
-            end = minimum(start + slab, columns)
-            sums = [[Variable(where(start > 0, unsummed[i * lanes + row], 0))] for i in range(together)]
-            with loop(whole := end // span * span, start=start, step=span) as column:
-                add(sums, first_row + row, column, span)
-            with when(whole < end):
-                add(sums, first_row + row, whole, end - whole)
-            for i, (running,) in enumerate(sums):
-                unsummed[i * lanes + row] = running.value
-        with loop(task.tokens) as token:
-            task.store(token, first_row, totals([unsummed[token * lanes + i] for i in range(lanes)]))
+# Rows are taken a slab of sections at a time if the tokens' records would not stay in the first-level cache.
+_RECORD_BYTES = 22_000
 
 
 @kernel
 def multiply(number: Int, product: Product, *, arithmetic: Arithmetic) -> None:
-    task = product.task(number)
-    for fewer, together in zip((0, *_TOGETHER), _TOGETHER, strict=False):
-        with when((task.tokens > fewer) & (task.tokens <= together)):
-            _multiply(task, arithmetic, together)
+    task, lanes, section = product.task(number), span_lanes(target().lanes), arithmetic.section
+    weights, columns = product.weights(arithmetic.layout), product.columns
+    held = max(_RECORD_BYTES // (4 * lanes * chain_words(arithmetic, lanes, section)), MAX_TOKENS)
+    slab = I64(held) // task.tokens * section
+    chains = stack(F32 * lanes, held * lanes)  # [section, token, row]
+    results = stack(F32 * lanes, MAX_TOKENS)
+    lead = where(columns > slab, columns * lanes, _AHEAD * 8 // (arithmetic.layout.form.bits or 16))
+    ahead = Variable((task.rows_before + task.row) * columns + lead)
+
+    def sum_chains(together: int, first_row: Value, start: Value, end: Value) -> None:
+        tokens = [minimum(task.tokens - 1, i) for i in range(together)]  # spare ones repeat the last
+        records = [task.records(token).view(U32 * lanes) for token in tokens]
+        with loop(minimum(product.rows - first_row, lanes)) as row, loop(end, start=start, step=section) as column:
+            sums = [[Variable((F32 * lanes)(0))] for _ in tokens]
+            first, word = (
+                (task.rows_before + first_row + row) * columns,
+                Variable(column // section * product.chain_size + 1),
+            )
+            with loop(stop := minimum(column + section, end), start=column, step=weights.span) as at:
+                weights.prefetch(ahead.value, once=together == 1)
+                ahead.value += minimum(stop - at, weights.span)
+                unit = partial(arithmetic.entry, weights.read(first + at))
+                arithmetic.add_products(sums, [unit], [record + word.value for record in records])
+                word.value += arithmetic.record_words
+            for token, (running,) in zip(tokens, sums, strict=True):
+                chains[((column - start) // section * task.tokens + token) * lanes + row] = running.value
+
+    with loop(minimum(task.row + product.task_rows, product.rows), start=task.row, step=lanes) as first_row:
+        with loop(task.tokens) as token:
+            results[token] = 0
+        with loop(columns, step=slab) as start:
+            end = minimum(start + slab, columns)
+            for fewer, together in zip((0, *_TOGETHER), _TOGETHER, strict=False):
+                with when((task.tokens > fewer) & (task.tokens <= together)):
+                    sum_chains(together, first_row, start, end)
+            with loop(ceil_div(end - start, section)) as index, loop(task.tokens) as token:
+                scales = (task.records(token) + (start // section + index) * product.chain_size * lanes).view(F32)
+                square, total = chains + (index * task.tokens + token) * lanes, results[token]
+                for chain, sums in enumerate(transpose([square[row] for row in range(lanes)])):
+                    total = fma(sums, scales[chain], total)
+                results[token] = total
+        with loop(task.tokens) as token:
+            task.store(token, first_row, results[token])

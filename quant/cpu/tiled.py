@@ -1,94 +1,91 @@
 """The product for many tokens, where arithmetic is all that counts.
 
-A task multiplies a tile of the matrix, two vectors' worth of rows, by a block of tokens. It takes the tile a slab of
-columns at a time, transposed into the first-level cache so that a lane is a row; no sum then crosses lanes.
+A task multiplies a tile of the matrix, two registers' worth of rows, by a block of tokens. It decodes the tile a
+section at a time into a panel, transposed so that a lane is a row; no sum then crosses lanes.
 """
 
-from collections.abc import Callable
 from functools import partial
 
-from mlx_run.quant.cpu.arithmetic import Arithmetic, Unit
-from mlx_run.quant.cpu.layout import Layout
+from mlx_run.quant.cpu.arithmetic import Arithmetic
+from mlx_run.quant.cpu.layout import span_lanes
 from mlx_run.quant.cpu.plans import Product, Task
-from mlx_run.quant.forms import DENSE
 from mlx_run.quant.jit.assembly import target
-from mlx_run.quant.jit.control import Variable, loop, stack
+from mlx_run.quant.jit.control import Variable, loop, stack, while_
 from mlx_run.quant.jit.kernel import Int, kernel
-from mlx_run.quant.jit.values import ADDRESS, F32, I64, U32, Pointer, Value, minimum
-from mlx_run.quant.jit.vectors import Part, ceil_div, transpose
+from mlx_run.quant.jit.values import ADDRESS, F32, U32, Pointer, Value, fma, minimum
+from mlx_run.quant.jit.vectors import ceil_div, transpose
 
-VECTORS = 2
+REGISTERS = 2
 MAX_TOKENS = 192
+_CACHED_BYTES = 25_000  # of the panel, which stay in the first-level cache while all the tokens pass
 
 
-class _Slab:
-    """Some columns of a tile, as [word or group, vector] with a row in each lane."""
+class _Panel:
+    """A section of a tile, as [chain, span, entry, vector] with a row in each lane."""
 
-    def __init__(self, task: Task, layout: Layout) -> None:
-        self._task, self._layout, lanes = task, layout, target().lanes
-        self.columns = 4096 // layout.bits if layout.form == DENSE else 512
-        self._group = layout.form.group or self.columns
-        self._words = stack(U32 * lanes, self.columns * layout.bits // 32 * VECTORS)
-        groups = max(self.columns // self._group, lanes)
-        self._scaling = [stack(F32 * lanes, groups * VECTORS) for _ in range(layout.scaling_arrays)]
+    def __init__(self, task: Task, arithmetic: Arithmetic) -> None:
+        self._task, self._arithmetic, self.lanes = task, arithmetic, span_lanes(target().lanes)
+        self.weights = task.product.weights(arithmetic.layout)
+        self.vectors = REGISTERS * target().lanes // self.lanes
+        self._chain = arithmetic.section // self.weights.span * arithmetic.entries * self.vectors
+        self._entries = stack(U32 * self.lanes, self.lanes * self._chain)
+        self.cached_chains = max(1, _CACHED_BYTES // (self._chain * 4 * self.lanes))
 
-    def fill(self, column: Value, units: Value) -> None:
-        product, layout, lanes = self._task.product, self._layout, target().lanes
-        row_bytes, row_groups = product.columns * layout.bits // 8, product.columns // self._group
+    def fill(self, column: Value, count: Value) -> None:
+        task, lanes, entries = self._task, self.lanes, self._arithmetic.entries
+        squares = stack(U32 * lanes, entries * lanes)
+        with loop(self.vectors) as vector, loop(ceil_div(count, self.weights.span)) as span:
+            with loop(lanes) as lane:
+                row = task.rows_before + minimum(task.row + vector * lanes + lane, task.product.rows - 1)
+                read = self.weights.read(row * task.product.columns + column + span * self.weights.span)
+                for entry in range(entries):
+                    squares[entry * lanes + lane] = self._arithmetic.entry(read, entry)
+            with loop(entries) as index:
+                for chain, turned in enumerate(transpose([squares[index * lanes + i] for i in range(lanes)])):
+                    self._entries[chain * self._chain + (span * entries + index) * self.vectors + vector] = turned
 
-        def words(row: Value, at: Value) -> Value:
-            part = Part(column * layout.bits // 8 + at * 4, row_bytes, 4 * lanes)
-            return part.load(product.codes + row * row_bytes).view(U32)
-
-        def scales(array: Pointer, row: Value, at: Value) -> Value:
-            return layout.scale(Part(column // self._group + at, row_groups, lanes).load(array + row * row_groups))
-
-        self._transpose(self._words, units * layout.unit_words, words)
-        for panel, array in zip(self._scaling, product.scaling(layout), strict=True):
-            self._transpose(panel, units * layout.unit // self._group, partial(scales, array))
-
-    def _transpose(self, panel: Pointer, count: Value, load: Callable[[Value, Value], Value]) -> None:
-        task, lanes = self._task, target().lanes
-        with loop(VECTORS) as vector, loop(count, step=lanes) as at:
-            rows = [minimum(task.row + vector * lanes + i, task.product.rows - 1) for i in range(lanes)]
-            for i, turned in enumerate(transpose([load(task.rows_before + row, at) for row in rows])):
-                panel[(at + i) * VECTORS + vector] = turned
-
-    def unit(self, index: Value, vector: int) -> Unit:
-        count, group = self._layout.unit_words, index * self._layout.unit // self._group
-        words = [self._words[(index * count + i) * VECTORS + vector] for i in range(count)]
-        return Unit(words, [panel[group * VECTORS + vector] for panel in self._scaling])
+    def entry(self, chain: Value, span: Value, vector: int, index: int) -> Value:
+        unit = self._entries + (chain * self._chain + span * (self._arithmetic.entries * self.vectors))
+        return unit[index * self.vectors + vector]
 
 
 @kernel
 def multiply(number: Int, product: Product, *, arithmetic: Arithmetic) -> None:
-    task, lanes, layout, run = product.task(number), target().lanes, arithmetic.layout, arithmetic.run
-    together = 6 if target().registers == 32 else 3
-    slab, passes = _Slab(task, layout), ceil_div(task.tokens, together)
-    results, records = stack(F32 * lanes, MAX_TOKENS * VECTORS), stack(ADDRESS, MAX_TOKENS)
+    task, section = product.task(number), arithmetic.section
+    panel, together = _Panel(task, arithmetic), 6 if target().registers == 32 else 4
+    lanes, vectors, passes = panel.lanes, panel.vectors, ceil_div(task.tokens, together)
+    results, records = stack(F32 * lanes, MAX_TOKENS * vectors), stack(ADDRESS, MAX_TOKENS)
     with loop(passes * together) as token:  # spare ones repeat the last
         records[token] = Value(ADDRESS, task.records(minimum(token, task.tokens - 1)).name)
-        results[token * VECTORS] = (F32 * (VECTORS * lanes))(0)
+        results[token * vectors] = (F32 * (vectors * lanes))(0)
 
-    # The next tile is fetched at an even pace, a little with each unit of each pass.
-    ahead = Variable((task.rows_before + task.row + VECTORS * lanes) * product.columns)
-    pace = ceil_div(I64(VECTORS * lanes * layout.unit), passes)
-    with loop(product.columns, step=slab.columns) as column:
-        units = ceil_div(minimum(product.columns - column, slab.columns), layout.unit * run) * run
-        slab.fill(column, units)
-        with loop(passes) as turn:
-            held = results + turn * (together * VECTORS)
-            sums = [[Variable(held[t * VECTORS + v]) for v in range(VECTORS)] for t in range(together)]
-            starts = [Pointer(U32, records[turn * together + t].name) for t in range(together)]
-            with loop(units, step=run) as first:
-                met = [start + (column // layout.unit + first) * arithmetic.record_words for start in starts]
-                with arithmetic.running(sums, met) as running, loop(run) as place:
-                    product.prefetch(layout, ahead.value, VECTORS * lanes * layout.unit // 2)
-                    ahead.value += pace
-                    tile = [slab.unit(first + place, v) for v in range(VECTORS)]
-                    arithmetic.add_products(running, tile, [record + place * arithmetic.record_words for record in met])
-            for i, total in enumerate(variable for row in sums for variable in row):
-                held[i] = total.value
+    ahead = Variable((task.rows_before + task.row + vectors * lanes) * product.columns)
+    due = Variable(ahead.value)
+    with loop(product.columns, step=section) as column:
+        count = minimum(product.columns - column, section)
+        units = ceil_div(count, arithmetic.layout.unit)
+        chains = minimum(units, lanes)
+        pace = ceil_div(count * (vectors * lanes), passes * chains)
+        panel.fill(column, count)
+        with (
+            loop(chains, step=panel.cached_chains) as first,
+            loop(passes) as turn,
+            loop(minimum(first + panel.cached_chains, chains), start=first) as chain,
+        ):
+            due.value += pace  # the next tile is fetched at an even pace
+            with while_(lambda: ahead.value < due.value):
+                panel.weights.prefetch(ahead.value)
+                ahead.value += panel.weights.span
+            start = (column // section * lanes + chain) * product.chain_size
+            heads = [Pointer(U32, records[turn * together + t].name) + start for t in range(together)]
+            sums = [[Variable((F32 * lanes)(0)) for _ in range(vectors)] for _ in heads]
+            with loop(ceil_div(units - chain, lanes)) as span:
+                tile = [partial(panel.entry, chain, span, vector) for vector in range(vectors)]
+                arithmetic.add_products(sums, [*tile], [head + (1 + span * arithmetic.record_words) for head in heads])
+            for t, (head, row) in enumerate(zip(heads, sums, strict=True)):
+                held = results + (turn * together + t) * vectors
+                for vector, running in enumerate(row):
+                    held[vector] = fma(running.value, head[0].view(F32), held[vector])
 
     with loop(task.tokens) as token:
-        task.store(token, task.row, (results + token * VECTORS).load(VECTORS * lanes))
+        task.store(token, task.row, (results + token * vectors).load(vectors * lanes))

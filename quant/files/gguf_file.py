@@ -13,7 +13,7 @@ from mlx_run.errors import ModelFileError, UnsupportedError
 from mlx_run.quant.files.names import part_names
 from mlx_run.quant.files.not_models import refuse_impostor
 from mlx_run.quant.files.stored_types import ggml_stored_type
-from mlx_run.quant.files.tensors import StoredTensor, check_extents
+from mlx_run.quant.files.tensors import OpenFile, StoredTensor, check_extents
 
 MAX_HEADER_BYTES = 64 << 20
 MAX_KEYS = 1 << 14
@@ -54,14 +54,14 @@ class StringArray(Sequence[str]):
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap, path: Path, file_size: int) -> None:
-        self.data, self.path, self.file_size, self.position = data, path, file_size, 0
+    def __init__(self, data: mmap.mmap, file: OpenFile) -> None:
+        self.data, self.file, self.path, self.position = data, file, file.path, 0
 
     def damaged(self, what: str) -> ModelFileError:
         return ModelFileError(f"{self.path.name} is damaged: {what}. Download it again.")
 
     def past_end(self) -> ModelFileError:
-        if self.file_size > len(self.data):
+        if self.file.size > len(self.data):
             return self.damaged(f"its header runs past the limit of {MAX_HEADER_BYTES >> 20} MiB")
         return ModelFileError(
             f"{self.path.name} is cut short or damaged: it ends inside its header. Download it again."
@@ -137,13 +137,12 @@ def read_gguf(path: Path) -> Header:
 
 
 def _read_part(path: Path) -> Header:
-    file_size = path.stat().st_size
-    with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            refuse_impostor(path)
-            raise ModelFileError(f"{path.name} is not a GGUF file; name a GGUF file or a model's folder.")
-        with mmap.mmap(file.fileno(), min(file_size, MAX_HEADER_BYTES), access=mmap.ACCESS_READ) as data:
-            return _read_header(_Cursor(data, path, file_size))
+    file = OpenFile(path)
+    if file.head(4) != b"GGUF":
+        refuse_impostor(path)
+        raise ModelFileError(f"{path.name} is not a GGUF file; name a GGUF file or a model's folder.")
+    with mmap.mmap(file.descriptor, min(file.size, MAX_HEADER_BYTES), access=mmap.ACCESS_READ) as data:
+        return _read_header(_Cursor(data, file))
 
 
 def _read_header(cursor: _Cursor) -> Header:
@@ -163,13 +162,13 @@ def _read_header(cursor: _Cursor) -> Header:
             raise UnsupportedError(
                 f"{cursor.path.name} stores {name!r} in unknown type {type_id}; get another, such as Q4_K_M."
             )
-        tensor = StoredTensor(stored, shape, cursor.path, data_start + offset)
+        tensor = StoredTensor(stored, shape, name, cursor.file, data_start + offset)
         if name in tensors:
             raise cursor.damaged(f"it lists tensor {name!r} twice")
         if tensor.columns % stored.block:
             raise cursor.damaged(f"the rows of {name!r} are not whole {stored} blocks")
         tensors[name] = tensor
-    check_extents(tensors, cursor.path, cursor.file_size)
+    check_extents(tensors, cursor.file)
     return metadata, tensors
 
 

@@ -27,7 +27,11 @@ class Run:
         return self.tensor.read(first, int(self.rows.max()) + 1)[self.rows - first]
 
     def floats(self) -> NDArray[np.float32]:
-        return decode(self.read(), self.tensor.type)
+        with np.errstate(all="ignore"):
+            values = decode(self.read(), self.tensor.type)
+        if not np.isfinite(values).all():
+            raise self.tensor.not_finite()
+        return values
 
     def take(self, rows: Rows) -> "Run":
         if isinstance(rows, range):

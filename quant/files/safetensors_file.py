@@ -2,14 +2,15 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mlx_run.errors import ModelFileError, UnsupportedError
 from mlx_run.quant.files.not_models import refuse_impostor
 from mlx_run.quant.files.stored_types import BF16, F16, F32, StoredType
-from mlx_run.quant.files.tensors import MlxQuantisedTensor, StoredTensor, Tensor, check_extents
-from mlx_run.quant.forms import MLX_FORMS, Affine
+from mlx_run.quant.files.tensors import MlxQuantisedTensor, OpenFile, StoredTensor, Tensor, check_extents
+from mlx_run.quant.forms import MLX_FORMS, MXFP4, Affine
 
 MAX_HEADER_BYTES = 16 << 20
 
@@ -17,31 +18,46 @@ _FLOAT_TYPES = {stored.name: stored for stored in (F32, F16, BF16)}
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
-    file_size = path.stat().st_size
-    with path.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        header = file.read(header_size) if header_size <= MAX_HEADER_BYTES else b""
+    file = OpenFile(path)
+    header_size = int.from_bytes(file.head(8), "little")
+    header = file.head(header_size, 8) if header_size <= MAX_HEADER_BYTES else b""
     try:
         entries = json.loads(header)
         entries.pop("__metadata__", None)
-        tensors = {name: _tensor(entry, path, 8 + header_size) for name, entry in entries.items()}
+        tensors = {name: _tensor(name, entry, file, 8 + header_size) for name, entry in entries.items()}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         refuse_impostor(path)
         raise ModelFileError(f"{path.name} is cut short or damaged in its header. Download it again.") from None
-    check_extents(tensors, path, file_size)
+    check_extents(tensors, file)
     return tensors
 
 
-def _tensor(entry: dict[str, Any], path: Path, data_start: int) -> StoredTensor:
+def _tensor(name: str, entry: dict[str, Any], file: OpenFile, data_start: int) -> StoredTensor:
     shape, (begin, end) = tuple(entry["shape"]), entry["data_offsets"]
     if len(shape) > 8 or not all(type(number) is int and number >= 0 for number in (*shape, begin, end, end - begin)):
         raise ValueError
-    name = entry["dtype"]
-    stored = _FLOAT_TYPES.get(name) or StoredType(str(name), 1, (end - begin) // max(math.prod(shape), 1), None)
-    tensor = StoredTensor(stored, shape, path, data_start + begin)
+    dtype = entry["dtype"]
+    stored = _FLOAT_TYPES.get(dtype) or StoredType(str(dtype), 1, (end - begin) // max(math.prod(shape), 1), None)
+    tensor = StoredTensor(stored, shape, name, file, data_start + begin)
     if stored.form and tensor.nbytes != end - begin:
         raise ValueError
     return tensor
+
+
+def join_mxfp4(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Make one tensor `X` of Hugging Face's `X_blocks` [..., groups, 16] and `X_scales`, which are MLX's mxfp4."""
+    joined = dict(tensors)
+    for name, blocks in tensors.items():
+        module = name.removesuffix("_blocks")
+        if module == name or (scales := joined.pop(f"{module}_scales", None)) is None:
+            continue
+        if blocks.shape != (*scales.shape, 16) or not scales.shape or {blocks.type.size, scales.type.size} != {1}:
+            raise ModelFileError(f"{name!r} and its scales are not MXFP4; download the model again.")
+        *leading, groups = scales.shape
+        parts = (replace(joined.pop(name), shape=(*leading, 16 * groups)), scales)
+        stored = StoredType("MXFP4", 32, 17, MXFP4, scales.type)
+        joined[module] = MlxQuantisedTensor(stored, (*leading, 32 * groups), parts)
+    return joined
 
 
 def join_quantised(tensors: dict[str, Tensor], settings: dict[str, Any]) -> dict[str, Tensor]:

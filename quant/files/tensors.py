@@ -1,6 +1,8 @@
 """Tensors as they lie in files, read a few rows at a time."""
 
 import math
+import os
+import weakref
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,20 +10,44 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_run.errors import ModelFileError
+from mlx_run.errors import ModelFileError, NumericalError
 from mlx_run.quant.files.stored_types import StoredType
 
 Bytes = NDArray[np.uint8]
+
+
+class OpenFile:
+    """Its header and its tensors are read through one descriptor, so another file may take its name meanwhile."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self.size, _ = self._opened = self._stamp()
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def head(self, size: int, offset: int = 0) -> bytes:
+        return os.pread(self.descriptor, size, offset)
+
+    def read(self, offset: int, size: int) -> Bytes:
+        # Read, not mapped: mapped pages would count as the process's memory beside the repacked weights.
+        data, done = np.empty(size, np.uint8), 0
+        try:
+            while done < size and (count := os.preadv(self.descriptor, [data[done:][: 1 << 30].data], offset + done)):
+                done += count
+        except OSError as error:
+            raise ModelFileError(f"Cannot read {self.path}: {error.strerror}.") from None
+        if done < size or self._stamp() != self._opened:
+            raise ModelFileError(f"{self.path.name} changed while it was being read; try again.")
+        return data
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor(ABC):
     type: StoredType
     shape: tuple[int, ...]
-
-    @property
-    def kind(self) -> StoredType:
-        return self.type
 
     @property
     def columns(self) -> int:
@@ -35,6 +61,12 @@ class Tensor(ABC):
     def nbytes(self) -> int:
         return math.prod(self.shape[:-1]) * self.row_bytes
 
+    def not_finite(self) -> NumericalError:
+        return NumericalError(f"The model is damaged: {self} holds numbers that are not finite. Download it again.")
+
+    def __str__(self) -> str:
+        return "a tensor"
+
     @abstractmethod
     def read(self, start: int, stop: int) -> Bytes:
         """Bytes [rows, row_bytes], counting rows over all leading axes."""
@@ -42,34 +74,34 @@ class Tensor(ABC):
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor(Tensor):
-    path: Path
+    name: str
+    file: OpenFile
     offset: int
 
+    def __str__(self) -> str:
+        return f"{self.name!r} in {self.file.path.name}"
+
     def read(self, start: int, stop: int) -> Bytes:
-        # Read, not mapped: mapped pages would count as the process's memory beside the repacked weights.
-        rows = np.empty((stop - start, self.row_bytes), np.uint8)
-        with self.path.open("rb") as file:
-            file.seek(self.offset + start * self.row_bytes)
-            if file.readinto(rows.data) != rows.size:
-                raise ModelFileError(f"{self.path.name} got shorter while it was being read; try again.")
-        return rows
+        data = self.file.read(self.offset + start * self.row_bytes, (stop - start) * self.row_bytes)
+        return data.reshape(stop - start, self.row_bytes)
 
 
 @dataclass(frozen=True, eq=False)
 class MlxQuantisedTensor(Tensor):
-    """Codes, scales and perhaps biases, which MLX stores apart, read as blocks like any other quantised type."""
+    """Codes, scales and perhaps biases, which are stored apart, read side by side."""
 
     parts: tuple[Tensor, ...]
 
     def read(self, start: int, stop: int) -> Bytes:
-        rows, groups = stop - start, self.columns // self.type.block
-        parts = [part.read(start, stop).reshape(rows, groups, -1) for part in self.parts]
-        return np.concatenate(parts, axis=-1).reshape(rows, -1)
+        return np.concatenate([part.read(start, stop) for part in self.parts], axis=1)
+
+    def __str__(self) -> str:
+        return str(self.parts[0])
 
 
-def check_extents(tensors: dict[str, StoredTensor], path: Path, file_size: int) -> None:
+def check_extents(tensors: dict[str, StoredTensor], file: OpenFile) -> None:
     """Every tensor must lie inside the file and apart from the others, so that the file's size bounds memory."""
-    end = 0
+    end, path, file_size = 0, file.path, file.size
     for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
         if tensor.offset < end:
             raise ModelFileError(f"{path.name} is damaged: tensor {name!r} overlaps another. Download it again.")

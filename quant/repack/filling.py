@@ -1,43 +1,51 @@
-"""Filling packed weights from files, in cache-sized chunks on all cores."""
+"""Choosing each matrix's form, and filling its arrays from files."""
 
-import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import groupby, starmap
-from typing import TypeVar
+from itertools import groupby
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_run.errors import UnsupportedError
-from mlx_run.quant.files.decoders import q3_k_units
+from mlx_run.quant.files.decoders import Array
 from mlx_run.quant.files.matrices import Matrix, Run, side_by_side
-from mlx_run.quant.files.stored_types import BF16, F16, F32, StoredType
-from mlx_run.quant.forms import DENSE, NVFP4, Affine, Form
+from mlx_run.quant.files.stored_types import DTYPES, StoredType
+from mlx_run.quant.forms import DENSE, NVFP4, Affine, Floating, Form
 from mlx_run.quant.packed import Fused, Packed, host_bytes
+from mlx_run.quant.planes import Planes
 from mlx_run.quant.products import Products
-from mlx_run.quant.repack.recipes import Repacking, q3_k_lift
+from mlx_run.quant.repack import q3_k
+from mlx_run.quant.repack.bits import place
+from mlx_run.quant.repack.recipes import exact_form, recipe
 
-CHUNK_WEIGHTS = 1 << 19
-THREADS = os.cpu_count() or 1
+CHUNK_WEIGHTS = 1 << 20
+"""What a thread moves at a time, within its cache."""
+SLICE_WEIGHTS = 1 << 22
+"""What the device quantises or converts at a time."""
+THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CLEARLY_SLOWER = 1.25
 
-Result = TypeVar("Result")
+Pieces = list[tuple[int, Run]]
 
-_DTYPES = {F32: mx.float32, F16: mx.float16, BF16: mx.bfloat16}
+_INFINITY = {mx.float16: 0x7C00, mx.bfloat16: 0x7F80, mx.float32: 0x7F800000}
+_NUMBER_TYPES = {dtype: stored for stored, dtype in DTYPES.items()}
 
 
 class Planner:
     """Decides each matrix's form. Its arrays have the right shapes but no memory; `Repacker` makes real ones."""
 
-    def __init__(self, products: Products, quantize: int | None = None) -> None:
-        self.products, self.quantize = products, quantize
+    def __init__(self, products: Products, quantize: int | None = None, compact: bool = False) -> None:
+        """If `compact`, the smaller form is taken even where it is slower."""
+        self.products, self.quantize, self.compact = products, quantize, compact
         self.nbytes = 0
         """Of all the matrices so far."""
 
-    def form_of(self, stored: StoredType, columns: int) -> Form:
-        form = stored.form
+    def form_of(self, stored: StoredType, columns: int, planes: bool = True) -> Form:
+        """Without `planes`, it is one that stock MLX has."""
+        form = stored.planes if planes and stored.planes and self.keeps(stored.planes) else stored.form
         if form is None:
             raise UnsupportedError(f"Weights of type {stored.name!r} are not supported; get another form of the model.")
         if self.quantize and (form == DENSE or self.quantize < form.bits):
@@ -46,9 +54,16 @@ class Planner:
             return DENSE if columns % 32 else replace(form, group=32)
         return form
 
-    def form(self, matrix: Matrix) -> Form | None:
+    def keeps(self, planes: Planes) -> bool:
+        """Whether a type is held as planes, and not in its wider form."""
+        if self.products.dtype == mx.float32 and not planes.wider_is_exact:
+            return True  # whatever it costs: float32 rounds nothing
+        slowdown = self.products.slowdown(planes)
+        return slowdown < (np.inf if self.compact else 1 if planes.wider_is_exact else CLEARLY_SLOWER)
+
+    def form(self, matrix: Matrix, planes: bool = True) -> Form | None:
         """None if its rows need different forms."""
-        forms = {self.form_of(stored, matrix.shape[-1]) for stored in matrix.types}
+        forms = {self.form_of(stored, matrix.shape[-1], planes) for stored in matrix.types}
         return forms.pop() if len(forms) == 1 else None
 
     def fused(self, matrices: Sequence[Matrix]) -> Fused:
@@ -59,7 +74,7 @@ class Planner:
             raise UnsupportedError("The experts of one layer differ in type; get another quantisation of the model.")
         dtype = self.products.dtype
         if form == DENSE:
-            stored = {_DTYPES.get(stored, mx.float32) for stored in matrix.types}
+            stored = {DTYPES.get(each, mx.float32) for each in matrix.types}
             dtype = self.products.dense_dtype(stored.pop() if len(stored) == 1 else mx.float32)
         return self.make(matrix, form, dtype)
 
@@ -85,9 +100,13 @@ class Planner:
 
 class Repacker(Planner):
     def __init__(
-        self, products: Products, quantize: int | None = None, report: Callable[[int], None] = lambda nbytes: None
+        self,
+        products: Products,
+        quantize: int | None = None,
+        compact: bool = False,
+        report: Callable[[int], None] = lambda nbytes: None,
     ) -> None:
-        super().__init__(products, quantize)
+        super().__init__(products, quantize, compact)
         self._report = report
         self._threads = ThreadPoolExecutor(THREADS, "repack")
 
@@ -99,39 +118,75 @@ class Repacker(Planner):
         return self.products.allocate(shape, dtype)
 
     def make(self, matrix: Matrix, form: Form, dtype: mx.Dtype) -> Packed:
-        packed, columns = super().make(matrix, form, dtype), matrix.shape[-1]
-        mx.eval(packed.arrays)
-        outputs = [host_bytes(array).reshape(math.prod(matrix.shape[:-1]), -1) for array in packed.arrays]
-        chunks = list(matrix.chunks(CHUNK_WEIGHTS))
-        lift = self._lift(chunks) if form == NVFP4 else 1.0
-        number_type = next(stored for stored, its_dtype in _DTYPES.items() if its_dtype == dtype)
-
-        def fill(row: int, chunk: Run) -> None:
-            stored = chunk.tensor.type
-            recipe = Repacking(stored, form, number_type, lift)
-            blocks = chunk.read().reshape(-1, recipe.unit(columns) // stored.block * stored.size)
-            with np.errstate(all="ignore"):  # a damaged scale shows later, as logits that are not finite
-                self.products.repack(recipe, blocks, [out[row : row + len(chunk.rows)].ravel() for out in outputs])
-
-        self._map(fill, chunks)
+        packed = super().make(matrix, form, dtype)
+        moved = {stored for stored in matrix.types if recipe(stored, form, _NUMBER_TYPES[dtype])}
+        self._move([each for each in matrix.chunks(CHUNK_WEIGHTS) if each[1].tensor.type in moved], packed, dtype)
+        if slices := [each for each in matrix.chunks(SLICE_WEIGHTS) if each[1].tensor.type not in moved]:
+            packed = self._convert(slices, packed, dtype)
         self._report(self.nbytes)
+        return packed
+
+    def _move(self, chunks: Pieces, packed: Packed, dtype: mx.Dtype) -> None:
+        """Threads take chunks from one queue: with equal shares, efficiency cores would set the pace."""
+        outputs, queue = _rows_of(packed), iter(chunks)
+
+        def work() -> None:
+            for row, chunk in queue:
+                _fill(chunk, packed, [output[row : row + len(chunk.rows)] for output in outputs], dtype)
+
+        helpers = [self._threads.submit(work) for _ in range(min(THREADS, len(chunks)) - 1)]
+        try:
+            work()
+        finally:
+            list(queue)
+            for helper in helpers:
+                helper.result()
+
+    def _convert(self, slices: Pieces, packed: Packed, dtype: mx.Dtype) -> Packed:
+        """Each slice is read exactly, and MLX rounds it to the form on the device while the next one is read."""
+        outputs = _rows_of(packed)
+        lift = q3_k.lift(run.read() for _, run in slices) if packed.form == NVFP4 else 1.0
+
+        def started(run: Run) -> list[mx.array]:
+            part = Matrix((len(run.rows), run.tensor.columns), ((run,),))
+            form, number_type = exact_form(run.tensor.type)
+            exact = Planner(self.products).make(part, form, DTYPES[number_type])
+            self._move(list(part.chunks(CHUNK_WEIGHTS)), exact, DTYPES[number_type])
+            if packed.form == NVFP4:
+                arrays = q3_k.as_nvfp4(exact.arrays, lift)
+            else:
+                arrays = packed.form.encode(exact.codes if form == DENSE else form.decode(exact.arrays), dtype)
+            mx.async_eval(arrays)
+            return arrays
+
+        ahead = started(slices[0][1])
+        for index, (row, run) in enumerate(slices, 1):
+            arrays, ahead = ahead, started(slices[index][1]) if index < len(slices) else []
+            for output, array in zip(outputs, arrays, strict=True):
+                output[row : row + len(run.rows)] = host_bytes(array).reshape(len(run.rows), -1)
         return replace(packed, factor=1 / lift)
 
-    def _map(self, work: Callable[[int, Run], Result], chunks: list[tuple[int, Run]]) -> list[Result]:
-        """Each thread takes one stretch of the chunks: a future for each would cost too much."""
-        size = math.ceil(len(chunks) / THREADS)
-        stretches = [chunks[start : start + size] for start in range(0, len(chunks), size)]
-        spread = self._threads.map if len(stretches) > 1 else map
-        return [result for results in spread(lambda each: list(starmap(work, each)), stretches) for result in results]
 
-    def _lift(self, chunks: list[tuple[int, Run]]) -> float:
-        if any(chunk.tensor.type.scale_type for _, chunk in chunks):
-            return 1.0
+def _rows_of(packed: Packed) -> list[Array]:
+    mx.eval(packed.arrays)
+    return [host_bytes(array).reshape(-1, array.shape[-1] * array.itemsize) for array in packed.arrays]
 
-        def units(_: int, chunk: Run) -> tuple[float, float]:
-            sizes = np.abs(q3_k_units(chunk.read().reshape(-1, chunk.tensor.type.size)))
-            used = sizes[sizes != 0]
-            return (float(used.max()), float(np.sort(used)[used.size // 2])) if used.size else (0.0, np.inf)
 
-        largest, typical = zip(*self._map(units, chunks), strict=True)
-        return q3_k_lift(max(largest), sorted(typical)[len(typical) // 10])
+def _fill(chunk: Run, packed: Packed, outputs: list[Array], dtype: mx.Dtype) -> None:
+    make = recipe(chunk.tensor.type, packed.form, _NUMBER_TYPES[dtype])
+    assert make
+    with np.errstate(all="ignore"):
+        for output, parts in zip(outputs, make(chunk.read()), strict=True):
+            place(output, parts)
+    if not all(map(_is_finite, outputs, packed.arrays, [packed.form] * 3)):
+        raise chunk.tensor.not_finite()
+
+
+def _is_finite(data: Array, array: mx.array, form: Form) -> bool:
+    """Found here, a damaged number can be named; in a pass, a router or a clamp could hide it."""
+    if isinstance(form, Floating) and array.dtype == mx.uint8:
+        return not (data | 128 * (form == NVFP4) == 255).any()  # e4m3 has a sign; a power of two has none
+    if array.dtype not in _INFINITY:
+        return True
+    infinity, size = _INFINITY[array.dtype], array.itemsize
+    return bool(data.view(f"i{size}").max() < infinity and data.view(f"u{size}").max() < infinity | 1 << 8 * size - 1)

@@ -1,13 +1,18 @@
 """Processors to compile for, and random weights, for the tests of the CPU kernels."""
 
 import sys
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
 import pytest
+from support.blocks import random_matrix
 
 from mlx_run.quant.forms import DENSE
 from mlx_run.quant.packed import Packed
+from mlx_run.quant.planes import Planes
+from mlx_run.quant.products import Products
+from mlx_run.quant.repack.filling import Repacker
 
 if sys.platform != "linux":
     pytest.skip("the CPU kernels are for Linux", allow_module_level=True)
@@ -42,6 +47,10 @@ def wide(array):
 
 def random_weight(seed, form, dtype, *shape, factor=1.0):
     """The packed weight, and its values in float64."""
+    if isinstance(form, Planes):
+        matrix, values = random_matrix(form.name, shape, seed)
+        packed = Repacker(Products(dtype)).make(matrix, form, dtype)
+        return replace(packed, factor=factor), values.astype(np.float64) * factor
     values = normal(seed, *shape) / shape[-1] ** 0.5
     if form == DENSE:
         return Packed(form, values.astype(dtype), factor=factor), wide(values.astype(dtype)) * factor

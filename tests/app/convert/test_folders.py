@@ -83,11 +83,11 @@ def test_a_quantised_gguf_of_mixed_types(tmp_path, name):
     assert np.median(errors(mlx_lm_logits(out), wanted)) < 0.01
 
 
-def test_k_quants_keep_the_arrays_that_loading_makes(tmp_path):
+def test_k_quants_become_their_wider_forms(tmp_path):
     source, out = write_k_quant(tmp_path / "in.gguf", WIDE, "Q4_K_M"), tmp_path / "out"
     assert not convert(source, out, dtype="float32").notices
-    assert np.array_equal(logits_of(out), logits_of(source))
-    assert errors(mlx_lm_logits(out), logits_of(source)).max() < 1e-3
+    assert errors(logits_of(out), logits_of(source)).max() < 0.1  # Q6_K is rounded to 8 bits
+    assert errors(mlx_lm_logits(out), logits_of(out)).max() < 1e-3
     quantisation = config_of(out)["quantization"]
     assert (quantisation["bits"], quantisation["group_size"], quantisation["lm_head"]["bits"]) == (4, 32, 8)
 
@@ -100,11 +100,8 @@ def test_q3_k_is_widened_and_that_is_said(tmp_path):
     stored = next(each for each in gguf.GGUFReader(source).tensors if each.name == "blk.1.ffn_up.weight")
     wanted, arrays = gguf.dequantize(stored.data, stored.tensor_type).reshape(-1, 64), arrays_in(out)
     parts = (arrays[f"model.layers.1.mlp.up_proj.{part}"] for part in ("weight", "scales", "biases"))
-    got = np.array(
-        mx.dequantize(*(part if part.dtype == mx.uint32 else part.astype(mx.float32) for part in parts), 64, 6)
-    )
-    half_steps = np.ptp(wanted, axis=1, keepdims=True) / 63 / 2
-    assert (np.abs(got.reshape(-1, 64) - wanted) <= 1.01 * half_steps).all()
+    for got, want in zip(parts, mx.quantize(mx.array(wanted), 64, 6), strict=True):
+        assert mx.array_equal(got.flatten(), want.astype(got.dtype).flatten())
     assert errors(mlx_lm_logits(out), logits_of(out)).max() < 1e-3
 
     assert not convert(source, tmp_path / "narrower", quantize=4).notices

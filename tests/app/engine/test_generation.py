@@ -1,7 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 from support.tiny import TOKENS, write_tiny
 
@@ -63,16 +62,15 @@ def test_a_chat_without_a_template_is_a_completion_and_says_so(tmp_path):
     assert "no chat template" in reply.notices[0]
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_logits_that_are_not_finite_are_never_a_clean_stop(load, value, temperature):
-    model = load(edit=lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].__setitem__((0, 0), value))
+def test_logits_that_are_not_finite_are_never_a_clean_stop(load, temperature):
+    model = load(edit=lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].fill(3e38))
     with pytest.raises(NumericalError):
         model.generate("hello", temperature=temperature)
 
 
 def test_one_logit_that_is_not_a_number_is_noticed(load):
-    model = load(edit=lambda tensors: tensors["lm_head.weight"].__setitem__((77, 0), np.nan))
+    model = load(edit=lambda tensors: tensors["lm_head.weight"].__setitem__(77, 3e38))
     with pytest.raises(NumericalError):
         model.generate("hello", max_tokens=3)
 

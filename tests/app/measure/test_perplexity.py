@@ -43,7 +43,7 @@ def test_scores_the_second_half_of_each_whole_chunk(tmp_path, size, bos):
 
 
 def test_logits_that_are_not_finite_are_an_error(tmp_path):
-    model = mlx_run.load(write_tiny(tmp_path, edit=lambda tensors: tensors["model.norm.weight"].fill(np.nan)))
+    model = mlx_run.load(write_tiny(tmp_path, edit=lambda tensors: tensors["model.norm.weight"].fill(3e38)))
     with pytest.raises(mlx_run.Error, match="not finite"):
         measure(model, TEXT, chunks=1)
 

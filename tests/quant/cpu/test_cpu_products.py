@@ -3,52 +3,61 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from support.cpu import ALL_TARGETS, normal, random_weight, relative_error, wide
+from support.cpu import ALL_TARGETS, TARGETS, normal, random_weight, relative_error, wide
 
 from mlx_run.quant.cpu.products import CpuProducts
 from mlx_run.quant.forms import DENSE, MLX_FORMS, MXFP8, NVFP4, Affine
+from mlx_run.quant.planes import PLANES
 
-ALL_FORMS = (DENSE, *MLX_FORMS)
+ALL_FORMS = (DENSE, *MLX_FORMS, *PLANES.values())
+Q3_K, Q4_K, Q6_K, IQ4_XS = (PLANES[name] for name in ("Q3_K", "Q4_K", "Q6_K", "IQ4_XS"))
 Q4, Q5, Q8 = Affine(4, 32), Affine(5, 32), Affine(8, 64)
-ROUNDED = 0.012  # int8 activations: a step is 1/127 of a group's largest
+ROUNDED = 0.015  # int8 activations: a step is 1/127 of the largest of up to 256
 EXACT = 2e-6
 
 # Every form on the host; on other processors, one form for each path through the generator.
 CASES = [
     *(("host", form, mx.float16) for form in ALL_FORMS),
-    *(("host", form, mx.float32) for form in ALL_FORMS if form.group in (0, 16, 32) or form == Q8),
+    *(("host", form, mx.float32) for form in ALL_FORMS if form in (DENSE, Q4, Q5, Q8, NVFP4, Q4_K, Q6_K, IQ4_XS)),
     *(("host", form, mx.bfloat16) for form in (DENSE, Q4)),
-    *((name, form, mx.float16) for name in ALL_TARGETS if name != "host" for form in (DENSE, Q5, Q8, NVFP4)),
+    *((name, form, mx.float16) for name in ALL_TARGETS if name != "host" for form in (Q5, Q8, Q6_K)),
+    *((name, form, mx.float16) for name in TARGETS if name != "host" for form in (DENSE, NVFP4, Q3_K, Q4_K, IQ4_XS)),
 ]
+
+
+def block_of(form):
+    return getattr(form, "block", form.group or 75)
 
 
 @pytest.mark.parametrize(("target", "form", "dtype"), CASES, ids=str)
 @settings(max_examples=8)
 @given(tokens=st.integers(1, 14), rows=st.integers(1, 70), groups=st.integers(1, 40))
 @example(tokens=13, rows=65, groups=35)
-def test_linear_matches_float64(target, form, dtype, tokens, rows, groups):
-    columns = groups * (form.group or 15)
+def test_linear_matches_float64_and_does_not_depend_on_the_batch(target, form, dtype, tokens, rows, groups):
+    columns = groups * block_of(form)
     weight, values = random_weight(rows, form, dtype, rows + 7, columns, factor=0.25)
     x = normal(tokens, tokens, columns)
-    got = CpuProducts(dtype, ALL_TARGETS[target], rounds=dtype != mx.float32).linear(x, (weight,))
+    products = CpuProducts(dtype, ALL_TARGETS[target], rounds=dtype != mx.float32)
+    got = products.linear(x, (weight,))
+    assert mx.array_equal(products.linear(x[-3:], (weight,)), got[-3:])
     is_exact = dtype == mx.float32 or form == MXFP8 or (form == DENSE and dtype == mx.float16) or target == "sse2"
     assert relative_error(got, wide(x) @ values.T) < (EXACT if is_exact else ROUNDED)
 
 
-@pytest.mark.parametrize("form", [Q4, Q5, Q8, NVFP4], ids=str)
+@pytest.mark.parametrize("form", [Q4, Q5, Q8, NVFP4, Q3_K, Q4_K], ids=str)
 def test_rounding_the_activations_is_the_only_error(form):
-    weight, values = random_weight(0, form, mx.float16, 40, 640)
-    x = np.random.default_rng(0).integers(-127, 128, (7, 640)).astype(np.float32)
+    weight, values = random_weight(0, form, mx.float16, 40, 768)
+    x = np.random.default_rng(0).integers(-127, 128, (7, 768)).astype(np.float32)
     x[:, ::16] = 127
     assert relative_error(CpuProducts(mx.float16, rounds=True).linear(mx.array(x), (weight,)), x @ values.T) < EXACT
 
 
-def test_a_token_is_rounded_alike_in_any_batch():
+def test_a_token_has_the_same_bits_in_any_batch():
     products, (weight, _) = CpuProducts(mx.float16, rounds=True), random_weight(0, Q4, mx.float16, 100, 4640)
     x = normal(1, 401, 4640)
     whole = wide(products.linear(x, (weight,)))
     for count in range(1, 11):
-        assert relative_error(products.linear(x[-count:], (weight,)), whole[-count:]) < EXACT
+        np.testing.assert_array_equal(wide(products.linear(x[-count:], (weight,))), whole[-count:])
 
 
 def test_fused_forms_lie_side_by_side_with_their_bias():
@@ -89,7 +98,7 @@ def test_per_head(tokens, heads, rows):
 
 @pytest.mark.parametrize("form", ALL_FORMS, ids=str)
 def test_lookup(form):
-    table, values = random_weight(0, form, mx.float16, 9, 3 * (form.group or 7), factor=2.0)
+    table, values = random_weight(0, form, mx.float16, 9, 3 * block_of(form), factor=2.0)
     ids = [8, 0, 3, 3]
     assert relative_error(CpuProducts(mx.float16).lookup(table, mx.array(ids)), values[ids]) < EXACT
 

@@ -27,6 +27,7 @@ from mlx_run.quant.jit.target import Target, host
 from mlx_run.quant.jit.values import BF16, F16
 from mlx_run.quant.jit.vectors import parts
 from mlx_run.quant.packed import host_bytes
+from mlx_run.quant.planes import PLANES
 
 Q5 = Affine(5, 32)
 
@@ -158,7 +159,7 @@ def fenced(array):
 
 
 @on_targets
-@pytest.mark.parametrize(("form", "columns"), [(DENSE, 23), (Q5, 96), (NVFP4, 528)], ids=str)
+@pytest.mark.parametrize(("form", "columns"), [(DENSE, 23), (Q5, 96), (NVFP4, 528), (PLANES["Q3_K"], 256)], ids=str)
 @pytest.mark.parametrize("tokens", [3, 11])
 def test_products_stay_inside_their_arrays(target, form, columns, tokens):
     (weight, values), x = random_weight(0, form, mx.float16, 35, columns), normal(1, tokens, columns)
@@ -206,6 +207,6 @@ def test_the_kernels_compile_for_arm(monkeypatch):
     for tokens in (1, 40):
         cache = LayerCache(ops.allocate((2, 40, 24), mx.float16))
         ops.attend(ops.linear(normal(0, tokens, 32), (weight,)), [Span(cache, 0, tokens)], spec)
-    assert len(objects) >= 9
+    assert len(objects) >= 8
     assert {int.from_bytes(code[18:20], "little") for code in objects} == {183}  # ELF's number for AArch64
     assert not any(b"__extend" in code or b"__trunc" in code for code in objects)  # float16 needs no library

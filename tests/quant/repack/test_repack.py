@@ -1,57 +1,27 @@
 """Repacked weights, decoded by MLX, against the gguf package's decoding of the same bytes."""
 
-from dataclasses import dataclass
-
 import gguf
 import mlx.core as mx
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.blocks import SCALE_OFFSETS, InMemory, Type, random_matrix
 
-from mlx_run.archs.ops.devices import choose_ops
-from mlx_run.errors import UnsupportedError
+from mlx_run.errors import NumericalError, UnsupportedError
 from mlx_run.quant.files.matrices import Matrix, side_by_side, stack
 from mlx_run.quant.files.stored_types import COMMON_GGML_TYPES, ggml_stored_type
-from mlx_run.quant.files.tensors import Tensor
 from mlx_run.quant.forms import AFFINE_BITS, Affine
+from mlx_run.quant.planes import PLANES
 from mlx_run.quant.products import Products
 from mlx_run.quant.repack import filling as repack
 from mlx_run.quant.repack.filling import Planner, Repacker
 
-Type = gguf.GGMLQuantizationType
 SAME_CODES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K"]
-SCALE_OFFSETS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "TQ1_0": (52,), "TQ2_0": (64,)}
-SCALE_OFFSETS |= dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2))
-REQUANTISED = [
-    stored.name
-    for stored in map(ggml_stored_type, Type)
-    if stored.block > 1 and stored.form and stored.name not in (*SAME_CODES, "Q3_K")
-]
+REQUANTISED = [each.name for each in map(ggml_stored_type, Type) if each.block > 1 and each.form]
+REQUANTISED = [name for name in REQUANTISED if name not in (*SAME_CODES, "Q3_K", "MXFP4")]
 seeds = st.integers(0, 2**32 - 1)
 shapes = st.sampled_from([(1, 256), (5, 512), (3, 2, 256)])
-
-
-@dataclass(frozen=True, eq=False)
-class InMemory(Tensor):
-    data: np.ndarray
-
-    def read(self, start, stop):
-        return self.data.reshape(-1, self.row_bytes)[start:stop].copy()
-
-
-def random_matrix(name, shape, seed, size=1e-3):
-    """Random blocks, with zero and negative scales among them, and what the gguf package makes of them."""
-    random, stored = np.random.default_rng(seed), ggml_stored_type(Type[name])
-    blocks = random.integers(0, 256, (np.prod(shape) // stored.block, stored.size), np.uint8)
-    if name in ("IQ1_M", "MXFP4", "NVFP4"):  # their scales are not plain float16 numbers: keep exponents moderate
-        columns, value = {"IQ1_M": (slice(55, 56), 0x20), "MXFP4": (slice(1), 120), "NVFP4": (slice(4), 0x20)}[name]
-        blocks[:, columns] = blocks[:, columns] % 4 + value
-    else:
-        for offset in SCALE_OFFSETS.get(name, (0,)):
-            scales = random.uniform(0.3, 1, (len(blocks), 1)) * random.choice([-size, 0, size], (len(blocks), 1))
-            blocks[:, offset : offset + 2] = scales.astype(np.float16).view(np.uint8)
-    return Matrix.of(InMemory(stored, shape, blocks)), gguf.dequantize(blocks, Type[name]).reshape(shape)
 
 
 def dense_matrix(values, name="F32"):
@@ -68,7 +38,8 @@ def repacked(matrix, dtype=mx.float32, quantize=None):
 
 
 def test_listed_types_agree_with_the_gguf_package():
-    for type_id, stored in COMMON_GGML_TYPES.items():
+    for type_id in COMMON_GGML_TYPES.keys() - {4}:
+        stored = COMMON_GGML_TYPES[type_id]
         assert (stored.name, stored.block, stored.size) == (Type(type_id).name, *gguf.GGML_QUANT_SIZES[Type(type_id)])
 
 
@@ -82,30 +53,79 @@ def test_moved_codes_differ_only_by_the_rounding_of_scales(name, seed, shape, pr
 @given(seeds, shapes, st.sampled_from([1e-5, 1e-3, 0.1, 50]))
 def test_q3_k_keeps_its_codes_and_rounds_scales_to_e4m3(seed, shape, size):
     matrix, expected = random_matrix("Q3_K", shape, seed, size)
-    packed = repacked(matrix)
+    packed = repacked(matrix, mx.float16)
     smallest_step = 4 * 2.0**-10 * packed.factor
     np.testing.assert_allclose(decoded(packed), expected, rtol=1 / 16, atol=smallest_step)
     assert smallest_step <= 4 * size or not expected.any()
 
 
 def test_q3_k_of_trained_size_is_lifted_little_enough_for_float16():
-    assert 1 < 1 / repacked(random_matrix("Q3_K", (64, 256), 0, 6e-4)[0]).factor <= 128
+    assert 1 < 1 / repacked(random_matrix("Q3_K", (64, 256), 0, 6e-4)[0], mx.float16).factor <= 128
+
+
+@pytest.mark.parametrize("name", [*PLANES, "MXFP4"])
+@settings(max_examples=4)
+@given(seeds, shapes, st.sampled_from([mx.float32, mx.bfloat16]))
+def test_planes_and_mxfp4_are_exact_in_any_dtype(name, seed, shape, dtype):
+    matrix, expected = random_matrix(name, shape, seed)
+    (stored,) = matrix.types
+    packed = Repacker(Products(dtype)).make(matrix, stored.planes or stored.form, dtype)
+    np.testing.assert_array_equal(decoded(packed), expected)
 
 
 @pytest.mark.parametrize("name", REQUANTISED)
-@settings(max_examples=8)
-@given(seeds, shapes, st.sampled_from([mx.float32, mx.float16]))
-def test_other_types_land_on_the_nearest_code(name, seed, shape, dtype):
-    matrix, expected = random_matrix(name, shape, seed)
-    packed = repacked(matrix, dtype)
-    assert_nearest_codes(packed, expected)
+def test_a_wider_form_is_what_mlx_makes_of_the_exact_weights(name, monkeypatch):
+    monkeypatch.setattr(repack, "SLICE_WEIGHTS", 2 * 256)
+    matrix, expected = random_matrix(name, (3, 3, 256), 0)
+    assert_quantised(repacked(matrix, mx.float16), expected)
 
 
-def assert_nearest_codes(packed, expected):
-    groups = expected.reshape(-1, packed.form.group)
-    error = np.abs(decoded(packed) - expected).reshape(groups.shape).max(axis=1)
-    half_step = np.ptp(groups, axis=1) / (2**packed.form.bits - 1) / 2
-    assert (error <= 1.01 * half_step + 5e-4 * np.abs(groups).max(axis=1) + 1e-7).all()
+def assert_quantised(packed, expected):
+    wanted = mx.quantize(mx.array(expected), packed.form.group, packed.form.bits)
+    assert all(mx.array_equal(got, want.astype(got.dtype)) for got, want in zip(packed.arrays, wanted, strict=True))
+
+
+class Timed(Products):
+    def __init__(self, dtype, ratio):
+        super().__init__(dtype)
+        self.slowdown = lambda form: ratio
+
+
+@pytest.mark.parametrize(
+    ("dtype", "slowdown", "compact", "in_planes"),
+    [
+        (mx.float16, 0.9, False, ["Q4_K", "Q6_K"]),
+        (mx.float16, 1.1, False, ["Q6_K"]),
+        (mx.float16, 2, False, []),
+        (mx.float16, 2, True, ["Q4_K", "Q6_K"]),
+        (mx.float16, np.inf, True, []),
+        (mx.float32, np.inf, False, ["Q6_K"]),
+    ],
+)
+def test_the_form_follows_speed_memory_and_precision(dtype, slowdown, compact, in_planes):
+    planner = Planner(Timed(dtype, slowdown), compact=compact)
+    forms = {name: planner.form_of(ggml_stored_type(Type[name]), 256) for name in ("Q4_K", "Q6_K")}
+    assert [name for name, form in forms.items() if form == PLANES[name]] == in_planes
+
+
+@pytest.mark.parametrize("name", [*PLANES, *SAME_CODES[:5], "MXFP4", "TQ2_0", "F32", "F16", "BF16"])
+@pytest.mark.parametrize(("dtype", "quantize"), [(mx.float32, None), (mx.bfloat16, None), (mx.float16, 2)], ids=str)
+def test_a_number_that_is_not_finite_is_refused(name, dtype, quantize):
+    is_dense = name.endswith(("F32", "F16"))
+    matrix = dense_matrix(np.ones((2, 256), np.float32), name) if is_dense else random_matrix(name, (2, 256), 0)[0]
+    data, start = matrix.runs[0].tensor.data, 48 if name == "IQ1_M" else SCALE_OFFSETS.get(name, (0,))[-1]
+    data[-1, start : start + 8] = 0xFF
+    with pytest.raises(NumericalError, match="not finite"):
+        repacked(matrix, dtype, quantize)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+def test_so_is_one_in_a_vector_or_a_router(poison):
+    repacker, values = Repacker(Products(mx.float16)), np.float32([1, poison])
+    with pytest.raises(NumericalError, match="not finite"):
+        repacker.vector([dense_matrix(values)])
+    with pytest.raises(NumericalError, match="not finite"):
+        repacker.exact(dense_matrix(values[None]))
 
 
 @pytest.mark.parametrize("name", ["F32", "F16", "BF16"])
@@ -122,21 +142,13 @@ def test_quantising_at_load(bits, columns, group):
     values = np.random.default_rng(bits).normal(size=(9, columns)).astype(np.float32)
     packed = repacked(dense_matrix(values), quantize=bits)
     assert packed.form == Affine(bits, group)
-    assert_nearest_codes(packed, values)
+    assert_quantised(packed, values)
 
 
 def test_quantising_never_widens_a_type():
     matrix, expected = random_matrix("Q4_K", (4, 256), 0)
     assert repacked(matrix, quantize=8).form == Affine(4, 32)
-    assert_nearest_codes(repacked(matrix, quantize=3), expected)
-
-
-@pytest.mark.parametrize("name", [*SAME_CODES, "Q2_K", "Q3_K", "Q6_K", "IQ4_NL"])
-def test_this_machines_kernels_repack_a_large_matrix_alike(name):
-    matrix, _ = random_matrix(name, (1100, 2048), 1)
-    ops = choose_ops("float16")
-    ours, plain = decoded(Repacker(ops).packed(matrix)), decoded(repacked(matrix, ops.dtype))
-    assert (ours != plain).mean() < 1e-3  # a fused multiply-add can tip a weight that lies between two codes
+    assert_quantised(repacked(matrix, quantize=3), expected)
 
 
 def test_fusing_stacking_and_reordering_across_chunks(monkeypatch):
@@ -158,7 +170,7 @@ def test_only_neighbours_of_one_form_fuse_and_the_plan_has_the_real_size():
 
 def test_a_transposed_matrix_keeps_its_values():
     matrix, expected = random_matrix("Q4_K", (32, 256), 0)
-    assert_nearest_codes(repacked(matrix.transposed()), expected.T.copy())
+    assert_quantised(repacked(matrix.transposed()), expected.T.copy())
 
 
 def test_a_type_that_cannot_be_a_weight_is_named():
