@@ -15,7 +15,7 @@ from statistics import median
 import mlx.core as mx
 
 import mlx_run
-from mlx_run.app.engine.sampling import Sampler
+from mlx_run.app.engine.sampling import Rows, Sampler, pick
 from mlx_run.app.exchange.options import Options
 from mlx_run.app.library.summary import summarise
 from mlx_run.app.measure import bench
@@ -47,7 +47,7 @@ def idle_drafts(model):
 
 
 def sampling(size=150_000):
-    logits = mx.random.normal((1, size)) * 3
+    ops, logits = choose_ops(), mx.random.normal((1, size)) * 3
     cases = {
         "greedy": {"temperature": 0},
         "default": {},
@@ -55,10 +55,10 @@ def sampling(size=150_000):
         "penalty": {"presence_penalty": 1},
     }
     for name, options in cases.items():
-        sampler, times = Sampler(choose_ops(), Options().merged(**options), [0], size), []
-        for place in range(30):
+        sampler, times = Sampler(Options().merged(**options), [0], size), []
+        for _ in range(30):
             started = time.perf_counter()
-            mx.eval(sampler.pick(logits, place, None, None).arrays)
+            mx.eval(pick(ops, logits, [Rows(sampler, [None])]).arrays)
             times.append(time.perf_counter() - started)
         print(f"Sampling from {size:,}, {name}: {median(times) * 1e3:.2f} ms")
 

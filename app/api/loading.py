@@ -1,8 +1,11 @@
 """From a model's name to a model that is ready to run."""
 
+import mlx.core as mx
+
 from mlx_run.app import cluster
 from mlx_run.app.api.model import Model
-from mlx_run.app.engine.scheduler import Engine
+from mlx_run.app.engine.drafting.models import ModelSource
+from mlx_run.app.engine.scheduler import Engine, check_not_forked
 from mlx_run.app.exchange.options import checked_context, default_context, model_defaults
 from mlx_run.app.library.resolve import Ref, resolve
 from mlx_run.app.system import memory
@@ -10,8 +13,12 @@ from mlx_run.app.text.loading import tokenizer_for
 from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.archs.load.blueprint import Blueprint, plan
 from mlx_run.archs.load.mlx_lm_adapter import MlxLmBlueprint
+from mlx_run.archs.network import Network
 from mlx_run.archs.ops.devices import choose_ops
+from mlx_run.errors import InputError
 from mlx_run.progress import Progress, silent
+
+AnyBlueprint = Blueprint | MlxLmBlueprint
 
 
 def load(
@@ -20,14 +27,17 @@ def load(
     *,
     context: int | None = None,
     quantize: int | None = None,
+    draft_model: Ref = None,
     force: bool = False,
     progress: Progress = silent,
 ) -> Model:
     """Load a file, a folder, a repository or a short name; with none, the default model.
 
     `context` lowers the most tokens that a sequence may have, `quantize` is a number of bits to quantise to while
-    loading, and `force` skips the checks of memory.
+    loading, `draft_model` is a small model with the same vocabulary that guesses ahead, and `force` skips the checks of
+    memory.
     """
+    check_not_forked()
     # First, so that the other ranks learn of it if this one fails.
     link = cluster.connect()
     ops, found = choose_ops(dtype), resolve(ref, progress=progress)
@@ -36,26 +46,54 @@ def load(
     context = checked_context(
         context or default_context(checkpoint, blueprint.context_length), blueprint.context_length, found.name
     )
+    draft = resolve(draft_model, progress=progress) if draft_model and not (link and link.rank) else None
+    small = plan(draft.open(), choose_ops(dtype)) if draft else None
 
-    def needed(each: Blueprint | MlxLmBlueprint) -> int:
-        return memory.needed_bytes(each.weight_bytes, each.cache_bytes, context)
+    def needed(large: AnyBlueprint) -> int:
+        return sum(memory.needed_bytes(each.weight_bytes, each.cache_bytes, context) for each in (large, small) if each)
 
     if not (force or link):
-        memory.check_model_fits(found.name, needed(blueprint), lambda bits: needed(plan(checkpoint, ops, bits)))
+        name = f"{found.name} with {draft.name}" if draft else found.name
+        memory.check_model_fits(name, needed(blueprint), lambda bits: needed(plan(checkpoint, ops, bits)))
     tokenizer, defaults = tokenizer_for(checkpoint), model_defaults(checkpoint)
+    if draft and small and not _spell_alike(tokenizer, tokenizer_for(small.checkpoint)):
+        raise InputError(
+            f"{draft.name} cannot draft for {found.name}, whose vocabulary differs; choose one of its family."
+        )
+    memory.wire()
+    source = _draft_source(small, blueprint, force, progress) if small else None
     if link:
         from mlx_run.app.cluster.joining import join
 
         leader, share = join(link, blueprint, context, force, progress)
         sizes = int(blueprint.weight_bytes * share), int(blueprint.position_bytes * share)
-        engine = Engine(leader, memory.Budget(*sizes, leader.headroom, force))
+        engine = Engine(leader, memory.Budget(*sizes, leader.headroom, force), source)
     else:
-        budget = memory.Budget(blueprint.weight_bytes, blueprint.position_bytes, memory.headroom, force)
-        engine = Engine(blueprint.build(progress), budget)
-        memory.wire()
-    return Model(found.name, found.path, tokenizer, engine, context, defaults, blueprint.weight_bytes)
+
+        def widened() -> Network:
+            return plan(checkpoint, choose_ops("bfloat16"), quantize).build()
+
+        may_widen = dtype is None and ops.activation_dtype == mx.float16
+        engine = Engine(blueprint.build(progress), _budget(blueprint, force), source, widened if may_widen else None)
+    weight_bytes = blueprint.weight_bytes + (small.weight_bytes if small else 0)
+    return Model(found.name, found.path, tokenizer, engine, context, defaults, weight_bytes)
 
 
 def load_tokenizer(ref: Ref = None) -> Tokenizer:
     """A model's tokenizer. Of a repository with safetensors, no weights are fetched."""
     return tokenizer_for(resolve(ref, weights=False).open())
+
+
+def _budget(blueprint: AnyBlueprint, force: bool) -> memory.Budget:
+    return memory.Budget(blueprint.weight_bytes, blueprint.position_bytes, memory.headroom, force)
+
+
+def _spell_alike(first: Tokenizer, second: Tokenizer) -> bool:
+    """By a sample, and control tokens aside: a difference that this misses would cost only speed."""
+    tokens = range(0, min(first.size, second.size), 1 + first.size // 2000)
+    return sum(first.token_bytes(token) != second.token_bytes(token) for token in tokens) <= len(tokens) // 50
+
+
+def _draft_source(small: AnyBlueprint, large: AnyBlueprint, force: bool, progress: Progress) -> ModelSource:
+    cost = 0.02 + min(small.weight_bytes / large.weight_bytes, 0.2)  # hopeful, so that it gets measured
+    return ModelSource(small.build(progress), _budget(small, force), cost)

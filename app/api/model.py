@@ -2,19 +2,20 @@
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_run.app.engine.drafting import Drafter
+from mlx_run.app.engine.forks import chat_forks
 from mlx_run.app.engine.job import Job
+from mlx_run.app.engine.prefixes import Fork
 from mlx_run.app.engine.sampling import Sampler
 from mlx_run.app.engine.scheduler import Engine
 from mlx_run.app.engine.stream import Stream
 from mlx_run.app.exchange.options import Options
 from mlx_run.app.exchange.reply import Reply
-from mlx_run.app.system import memory
 from mlx_run.app.text.fitting import fit_chat
 from mlx_run.app.text.parsing import ReplyParser
 from mlx_run.app.text.tokenizer import Tokenizer
@@ -73,7 +74,9 @@ class Model:
             ids, dropped = fit_chat(self.tokenizer, messages, self.context_length - room, tools=tools, think=think)
         else:
             ids = self.tokenizer.encode_chat(messages, tools=tools, think=think)
-        stream = self._start(ids, chosen, chat=self.tokenizer.has_template, tools=tools)
+        encode = partial(self.tokenizer.encode_chat, tools=tools, think=think)
+        forks = chat_forks(encode, messages, ids) if self._engine.takes_snapshots else {}
+        stream = self._start(ids, chosen, chat=self.tokenizer.has_template, tools=tools, forks=forks)
         if not self.tokenizer.has_template:
             stream.reply.notices.append(f"{self.name} has no chat template, so it continues the text as it is.")
         if dropped:
@@ -111,7 +114,6 @@ class Model:
             self._open_engine.close()
         self._open_engine = None
         mx.clear_cache()
-        memory.wire()
 
     @property
     def _engine(self) -> Engine:
@@ -119,20 +121,28 @@ class Model:
             raise Error(f"{self.name} has been closed; load it again.")
         return self._open_engine
 
-    def _start(self, ids: Sequence[int], options: Options, chat: bool = False, tools: Messages | None = None) -> Stream:
+    def _start(
+        self,
+        ids: Sequence[int],
+        options: Options,
+        chat: bool = False,
+        tools: Messages | None = None,
+        forks: Mapping[int, Fork] | None = None,
+    ) -> Stream:
         engine, prompt = self._engine, self._checked(ids, room=1)
-        network, constraint = engine.network, None
+        constraint = None
         parser = ReplyParser(self.tokenizer, prompt, stop=options.stop, chat=chat, tools=tools)
         if options.schema is not None:
             from mlx_run.app.text.constraint import Constraint
 
             constraint = Constraint(
-                self.tokenizer, options.schema, logit_count=network.vocab_size, in_reasoning=parser.in_reasoning
+                self.tokenizer, options.schema, logit_count=engine.vocab_size, in_reasoning=parser.in_reasoning
             )
-        sampler = Sampler(network.ops, options, prompt, network.vocab_size)
-        drafter = Drafter(prompt, engine.pass_costs) if options.draft and not constraint else None
+        sampler = Sampler(options, prompt, engine.vocab_size)
         room = self.context_length - len(prompt)
-        return Stream(engine, Job(prompt, options, room, self.tokenizer.stop_ids, parser, sampler, drafter, constraint))
+        return Stream(
+            engine, Job(prompt, options, room, self.tokenizer.stop_ids, parser, sampler, constraint, forks or {})
+        )
 
     def _checked(self, ids: Sequence[int], room: int) -> list[int]:
         if isinstance(ids, bytes | bytearray):  # they would pass for token ids
@@ -143,14 +153,14 @@ class Model:
             raise InputError("A prompt is text or a list of token ids; for messages, call chat.") from None
         if not checked:
             raise InputError("The prompt is empty; give the model some text to start from.")
-        network = self._engine.network
+        engine = self._engine
         if len(checked) + room > self.context_length:
-            can_grow = self.context_length < network.context_length
-            remedy = f" or load the model with a larger context (up to {network.context_length})" * can_grow
+            can_grow = self.context_length < engine.context_length
+            remedy = f" or load the model with a larger context (up to {engine.context_length})" * can_grow
             raise ContextOverflowError(
                 f"The prompt has {len(checked)} tokens, but the context holds {self.context_length}"
                 f"{', the reply included' * room}; shorten it{remedy}."
             )
-        if (worst := max(checked) if min(checked) >= 0 else min(checked)) not in range(network.vocab_size):
-            raise InputError(f"Token {worst} is not among the model's {network.vocab_size}, which start at 0.")
+        if (worst := max(checked) if min(checked) >= 0 else min(checked)) not in range(engine.vocab_size):
+            raise InputError(f"Token {worst} is not among the model's {engine.vocab_size}, which start at 0.")
         return checked

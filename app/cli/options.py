@@ -66,6 +66,16 @@ class Loading:
     context: ContextOption = None
     dtype: DtypeOption = None
     quantize: QuantizeOption = None
+    draft_model: Annotated[
+        str | None,
+        Option(
+            "-md",
+            "--draft-model",
+            metavar="MODEL",
+            help="A small model of the same family, to guess ahead.",
+            autocompletion=complete_model,
+        ),
+    ] = None
     force: ForceOption = False
 
     @property
@@ -81,7 +91,13 @@ class Loading:
 
     def keywords(self) -> dict[str, Any]:
         """For `mlx_run.load`, beside `ref`."""
-        return {"dtype": self.dtype, "context": self.context or None, "quantize": self.quantize, "force": self.force}
+        return {
+            "dtype": self.dtype,
+            "context": self.context or None,
+            "quantize": self.quantize,
+            "draft_model": self.draft_model,
+            "force": self.force,
+        }
 
     def load(self) -> "Model":
         """Fetch and load with progress bars. The starter's first run suggests a better model."""

@@ -40,7 +40,6 @@ def join(
 
     own = shares[link.rank]
     decoder = blueprint.build(progress, parts[link.rank]).stage(own)
-    memory.wire()
     link.gather([0])  # until all have loaded
     if link.rank:
         follow(link, decoder)

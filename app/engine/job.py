@@ -2,15 +2,16 @@
 
 import time
 from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from mlx_run.app.engine.drafting import Drafter
-from mlx_run.app.engine.sampling import Sampler
+from mlx_run.app.engine.prefixes import Fork
+from mlx_run.app.engine.sampling import Mask, Sampler
 from mlx_run.app.exchange.options import Options
 from mlx_run.app.exchange.reply import FinishReason, Logprob, Piece, Reply, Stats
 from mlx_run.app.text.parsing import ReplyParser
-from mlx_run.archs.network import Cache
 
 if TYPE_CHECKING:
     from mlx_run.app.text.constraint import Constraint
@@ -25,16 +26,13 @@ class Job:
         stop_ids: frozenset[int],
         parser: ReplyParser,
         sampler: Sampler,
-        drafter: Drafter | None,
         constraint: "Constraint | None",
+        forks: Mapping[int, Fork],
     ) -> None:
         self.tokens = prompt
         """The prompt, and then the reply so far."""
-        self.options, self.sampler, self.drafter, self.constraint = options, sampler, drafter, constraint
+        self.options, self.sampler, self.constraint, self.forks = options, sampler, constraint, forks
         self.limit = len(prompt) + (room if options.max_tokens is None else min(room, options.max_tokens))
-        self.cache: Cache | None = None
-        self.fed = 0
-        """How many tokens have gone into the cache."""
         self.reply = Reply(stats=Stats(prompt_tokens=len(prompt)))
         self.pieces: deque[Piece] = deque()
         self.error: Exception | None = None
@@ -42,6 +40,21 @@ class Job:
         self._stop_ids, self._parser = frozenset() if options.ignore_eos else stop_ids, parser
         self._emitted: list[Piece] = []
         self._started = time.perf_counter()
+
+    @contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        """Whatever goes wrong inside ends this job and no other."""
+        try:
+            yield
+        except Exception as error:
+            self.end(None, error)
+
+    def allowed(self, guesses: Sequence[int]) -> Sequence[Mask]:
+        """The tokens that may come next, and after each of the guesses for as long as those are allowed."""
+        if self.constraint and not self.ended:
+            with self.failing_alone():
+                return [self.constraint.allowed()]
+        return [None] * (len(guesses) + 1)
 
     def accept(self, token: int, logprobs: tuple[Logprob, ...]) -> None:
         """Add a sampled token, which may end the reply."""
@@ -54,8 +67,6 @@ class Job:
         stats.reply_tokens += 1
         stats.decode_seconds = elapsed - stats.first_token_seconds
         self.sampler.record(token)
-        if self.drafter:
-            self.drafter.add(token)
         if self.constraint:
             self.constraint.advance(token)
         self._emit(replace(self._parser.feed(token), tokens=(token,), logprobs=logprobs))

@@ -1,78 +1,100 @@
 """Running jobs: each pass over the weights serves all of them, and on a GPU the next is queued before this is read."""
 
-import math
+import gc
+import os
 import threading
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import cast
+from time import perf_counter
 
 import mlx.core as mx
-import numpy as np
-from numpy.typing import NDArray
 
-from mlx_run.app.engine.drafting import PassCosts
+from mlx_run.app.engine.drafting.drafter import Drafter, Proposal
+from mlx_run.app.engine.drafting.models import HeadSource
+from mlx_run.app.engine.drafting.source import Draft, Source
+from mlx_run.app.engine.drafting.text import TextSource
 from mlx_run.app.engine.job import Job
-from mlx_run.app.engine.prefixes import PrefixCache
+from mlx_run.app.engine.passes import Pass, Turn
+from mlx_run.app.engine.prefixes import PrefixCache, Reading
 from mlx_run.app.engine.sampling import Picks
 from mlx_run.app.system import memory
-from mlx_run.archs.network import Network, Segment
+from mlx_run.archs.network import MAX_DRAFT, Network, Segment
 from mlx_run.errors import Error, NumericalError
 
 PREFILL_CHUNK = 512
 GPU_PREFILL_CHUNK = 1024
+SCORED_CHUNK = 128
 # While replies are running, a prompt gets this share of a chunk in each pass, so that they do not stall.
 SHARED_CHUNK = 1 / 8
-PREFIX_MEMORY_SHARE = 1 / 10
 QUEUED_WEIGHT_BYTES = 2 << 30
 CHEAP_COPY_BYTES = 16 << 20
 
+_first_process: list[int] = []
 
-@dataclass(eq=False)
-class _Turn:
-    """A job's part in a pass."""
 
-    job: Job
-    segment: Segment
-    inputs: mx.array
-    is_prefill: bool = False
-    draft: Sequence[int] = ()
-    unrecorded: mx.array | None = None
-    allowed: NDArray[np.bool] | None = None
-    picks: Picks | None = None
+def check_not_forked() -> None:
+    """A forked child has none of MLX's threads, and would wait for them for ever."""
+    _first_process[:] = _first_process or [os.getpid()]
+    if _first_process != [os.getpid()]:
+        raise Error(
+            "MLX cannot run in a process that was forked after a model was loaded; "
+            'use multiprocessing\'s "spawn" method, or fork before loading.'
+        )
+
+
+class _Runner:
+    """A network and all that holds on to its weights."""
+
+    def __init__(self, network: Network, budget: memory.Budget, draft_model: Source | None) -> None:
+        self.network, self.prefixes = network, PrefixCache(network, budget)
+        head = network.predictor and HeadSource(network.predictor, network.ops, self.prefixes)
+        self.drafter = Drafter([source for source in (TextSource(), head, draft_model) if source])
 
 
 class Engine:
-    """Any thread may call it; they take turns."""
+    """Any thread may call it; they take turns. `widened` loads the network in a type that does not overflow."""
 
-    def __init__(self, network: Network, budget: memory.Budget) -> None:
-        self.network, self.pass_costs = network, PassCosts()
+    def __init__(
+        self,
+        network: Network,
+        budget: memory.Budget,
+        draft_model: Source | None = None,
+        widened: Callable[[], Network] | None = None,
+    ) -> None:
+        self.vocab_size, self.context_length = network.vocab_size, network.context_length
+        self.takes_snapshots = network.new_cache(network.length_class(1)).snapshot_bytes > 0
         self.chunk = GPU_PREFILL_CHUNK if network.ops.lazy else PREFILL_CHUNK
-        self._budget = budget
-        self._prefixes = PrefixCache(int(budget.headroom() * PREFIX_MEMORY_SHARE))
+        self._budget, self._draft_model, self._widened = budget, draft_model, widened
+        self._loaded: _Runner | None = _Runner(network, budget, draft_model)
+        self._arrivals: deque[Job] = deque()
         self._jobs: list[Job] = []
-        self._in_flight: list[_Turn] = []
-        self._lock = threading.RLock()
+        self._readings: dict[Job, Reading] = {}
+        self._in_flight: list[Pass] = []
+        self._proposal: Proposal | None = None
+        self._mutex = threading.RLock()
         self._clock = 0.0
 
+    @property
+    def network(self) -> Network:
+        return self._runner.network
+
     def submit(self, job: Job) -> None:
-        with self._lock:
-            if len(job.tokens) >= job.limit:
-                job.end("length")
-            else:
-                self._jobs.append(job)
+        """Does not wait for a pass that is running."""
+        check_not_forked()
+        self._arrivals.append(job)
 
     def step(self) -> None:
         with self._lock:
             try:
-                self._advance()
+                self.retire()
+                if self._jobs:
+                    self._advance()
             except BaseException as error:
                 # A pass that broke off leaves its caches half written.
                 for job in self._jobs:
-                    job.cache = None
                     job.end(*((None, error) if isinstance(error, Exception) else ("cancelled", None)))
-                self._in_flight = []
+                self._drop_caches()
                 if not isinstance(error, Exception):
                     raise
             finally:
@@ -81,21 +103,24 @@ class Engine:
     def retire(self) -> None:
         """Let go of the jobs that have ended or been cancelled."""
         with self._lock:
+            self._jobs += [self._arrivals.popleft() for _ in range(len(self._arrivals))]
             for job in [job for job in self._jobs if job.ended or job.cancelled]:
                 job.end("cancelled")
                 self._jobs.remove(job)
-                self._release_cache(job)
+                self._release(job, keep=not isinstance(job.error, NumericalError))
                 if not self._jobs:
-                    self._in_flight = []
+                    self._in_flight, self._proposal = [], None
                     mx.clear_cache()
 
     def forget(self) -> None:
         with self._lock:
-            while self._prefixes.drop_oldest():
-                pass
+            if self._loaded:
+                self._loaded.prefixes.forget()
+                self._loaded.drafter.forget()
 
     def close(self) -> None:
         with self._lock:
+            self.retire()
             for job in self._jobs:
                 job.cancelled = True
             self.retire()
@@ -103,170 +128,192 @@ class Engine:
 
     def logits(self, ids: Sequence[int], first: int = 0) -> Iterator[mx.array]:
         """The logits at positions from `first` on, a chunk at a time, with no earlier cache."""
-        cache = self.network.new_cache(self.network.length_class(len(ids)))
-        for start in range(0, len(ids), self.chunk):
-            chunk = list(ids[start : start + self.chunk])
-            wanted = min(len(chunk), max(0, start + len(chunk) - first))
+        start, cache, was_narrow = 0, None, self._widened is not None
+        while start < len(ids):
             with self._lock:
-                cache.reserve(start, len(chunk), len(ids), partial(self._permit, len(ids)))
-                logits = self.network(mx.array(chunk, mx.uint32), [Segment(cache, start, len(chunk), wanted)])
+                if cache is None or was_narrow != (self._widened is not None):
+                    start, cache = 0, self.network.new_cache(self.network.length_class(len(ids)))
+                    was_narrow = self._widened is not None
+                end = min(start + self.chunk, len(ids))
+                segment = Segment(cache, start, end - start, max(0, end - max(start, first)))
+                cache.reserve(start, segment.count, len(ids), partial(self._runner.prefixes.permit, len(ids)))
+                logits = self.network(mx.array(list(ids[start:end]), mx.uint32), [segment])
                 mx.eval(logits, cache.arrays())
+                if was_narrow and logits is not None and not mx.isfinite(logits.max()).item():
+                    self._unload()
+                    cache = None
+                    continue
+            start = end
             if logits is not None:
+                first = end
                 yield logits
 
+    @property
+    def _lock(self) -> threading.RLock:
+        check_not_forked()
+        return self._mutex
+
+    @property
+    def _runner(self) -> _Runner:
+        if self._loaded is None:
+            assert self._widened
+            gc.collect()  # there may not be room for both
+            mx.clear_cache()
+            self._loaded, self._widened = _Runner(self._widened(), self._budget, self._draft_model), None
+        return self._loaded
+
+    def _unload(self) -> None:
+        """The jobs keep their tokens, which the widened network will read again."""
+        self._drop_caches()
+        self._loaded = None
+
+    def _drop_caches(self) -> None:
+        self._in_flight, self._proposal = [], None
+        for job in self._jobs:
+            self._release(job, keep=False)
+        if self._draft_model:
+            self._draft_model.forget()
+
     def _advance(self) -> None:
-        self.retire()
         previous, self._in_flight = self._in_flight, []
-        if not all(map(self._can_run_ahead, previous)):
+        if previous and not self._can_run_ahead(previous):
             self._collect(previous)
             previous = []
+            if not self._loaded:
+                return
         if not previous:
-            self._clock = time.perf_counter()
-        turns = self._build({turn.job: turn.picks.tokens for turn in previous if turn.picks})
-        if self.network.ops.lazy:
-            if self._would_copy_caches(previous):
-                mx.eval(_results(previous))
-            mx.async_eval(_results(turns))  # type: ignore[no-untyped-call]
-            self._in_flight, turns = turns, previous
-        self._collect(turns)
+            self._clock = perf_counter()
+        passes = self._build({job: place for each in previous for job, place in each.unread().items()})
+        if is_lazy := self.network.ops.lazy:
+            if self._would_copy_caches():
+                mx.eval([each.arrays for each in previous])
+            if previous:  # the GPU has work while the host takes the tokens that sampling depends on
+                mx.async_eval([each.arrays for each in passes])  # type: ignore[no-untyped-call]
+                self._collect(previous)
+                if not self._loaded:
+                    return
+        for each in passes:
+            each.sample()
+        if is_lazy:
+            mx.async_eval([each.arrays for each in passes])  # type: ignore[no-untyped-call]
+            self._in_flight = passes
+        else:
+            self._collect(passes)
 
-    def _would_copy_caches(self, running: list[_Turn]) -> bool:
+    def _would_copy_caches(self) -> bool:
         """Metal writes a cache in place only if no queued work reads it, and a small model's pass fits the queue."""
-        cache_bytes = sum(turn.segment.cache.nbytes for turn in running)
-        return self._budget.weight_bytes < QUEUED_WEIGHT_BYTES and cache_bytes > CHEAP_COPY_BYTES
+        is_small = self._budget.weight_bytes < QUEUED_WEIGHT_BYTES
+        return is_small and sum(reading.cache.nbytes for reading in self._readings.values()) > CHEAP_COPY_BYTES
 
-    def _can_run_ahead(self, turn: _Turn) -> bool:
-        """Whether the job's next pass can be planned without knowing this one's token."""
-        job, cache = turn.job, turn.segment.cache
-        if (
-            turn.segment.wanted != 1
-            or job.constraint
-            or self.network.length_class(len(job.tokens) + 1) != cache.length_class
-        ):
-            return False
-        return not self._draft(job)
+    def _can_run_ahead(self, passes: list[Pass]) -> bool:
+        """Whether the next passes can be planned without knowing the tokens of these."""
+        turns = [turn for each in passes for turn in each.turns]
+        keeps_class = all(self._is_in_class(turn.job, 1) for turn in turns if not turn.job.ended)
+        return keeps_class and not self._proposal and all(turn.samples for turn in turns) and not self._choose_draft()
 
-    def _build(self, unread: dict[Job, mx.array]) -> list[_Turn]:
-        turns = self._plan(unread)
-        if not turns:
-            return []
-        inputs = turns[0].inputs if len(turns) == 1 else mx.concatenate([turn.inputs for turn in turns])
-        logits, row = self.network(inputs, [turn.segment for turn in turns]), 0
-        for turn in turns:
-            job, segment = turn.job, turn.segment
-            job.fed = segment.start + segment.count - len(turn.draft)
-            if segment.wanted and logits is not None:
-                own = logits if len(turns) == 1 else logits[row : row + segment.wanted]
-                turn.picks = job.sampler.pick(
-                    own, job.fed - job.reply.stats.prompt_tokens, turn.unrecorded, turn.allowed
-                )
-                row += segment.wanted
-        return turns
-
-    def _plan(self, unread: dict[Job, mx.array]) -> list[_Turn]:
+    def _build(self, unread: dict[Job, tuple[Picks, int]]) -> list[Pass]:
         """A token or a draft for each running reply, then as much of the waiting prompts as fits, shortest first."""
-        turns, budget = [], self.chunk
-        for job in sorted(self._jobs, key=lambda job: len(job.tokens) - job.fed):
-            if job.ended or not budget or (job in unread and len(job.tokens) + 1 >= job.limit):
+        self._proposal = proposal = None if unread else self._choose_draft()
+        if proposal:
+            self._runner.drafter.fill(proposal)
+        drafts = {draft.job: draft for draft in proposal.drafts} if proposal else {}
+        groups: dict[Job | None, list[Turn]] = {}
+        budget = self.chunk
+        for job in sorted(self._jobs, key=lambda job: (0 if job in unread else self._unfed(job), job.sampler.filters)):
+            if job.ended or budget <= 0 or (job in unread and len(job.tokens) + 1 >= job.limit):
                 continue
-            try:
-                turn = self._turn(job, unread.get(job), budget)
-                length = max(len(job.tokens), job.fed + 1)
-                turn.segment.cache.reserve(job.fed, turn.segment.count, length, partial(self._permit, length))
-                if job.constraint and turn.segment.wanted:
-                    turn.allowed = job.constraint.allowed()
-            except Error as error:
-                job.end(None, error)
-                continue
-            turns.append(turn)
-            budget = budget - turn.segment.count if turn.is_prefill else min(budget, int(self.chunk * SHARED_CHUNK))
-        return turns
+            with job.failing_alone():
+                if job in unread or self._is_replying(job):
+                    turn, budget = self._reply_turn(job, unread, drafts.get(job)), int(self.chunk * SHARED_CHUNK)
+                elif reading := self._reading(job):
+                    turn = self._prompt_turn(job, reading, budget)
+                    budget -= turn.segment.count
+                else:
+                    continue
+                groups.setdefault(job if turn.scores or self._must_repeat(job) else None, []).append(turn)
+        passes = [Pass(self.network, turns) for turns in groups.values()]
+        for turns in groups.values():
+            for turn in turns:
+                self._runner.prefixes.advance(turn.reading, turn.segment)
+        return passes
 
-    def _turn(self, job: Job, unread: mx.array | None, budget: int) -> _Turn:
-        if unread is not None:
-            assert job.cache
-            return _Turn(job, Segment(job.cache, job.fed, 1, 1), unread, unrecorded=unread)
-        if job.cache is None or job.cache.length_class != self.network.length_class(len(job.tokens)):
-            self._find_cache(job)
-        assert job.cache
-        waiting = len(job.tokens) - job.fed
-        if waiting == 1 and job.reply.tokens:
-            draft = self._draft(job)
-            inputs = mx.array([job.tokens[-1], *draft], mx.uint32)
-            segment = Segment(job.cache, job.fed, inputs.size, inputs.size, len(draft))
-            return _Turn(job, segment, inputs, draft=draft, unrecorded=inputs[1:] if draft else None)
-        job.options.progress("Reading the prompt", job.fed, len(job.tokens))
-        count = min(waiting, budget)
-        inputs = mx.array(job.tokens[job.fed : job.fed + count], mx.uint32)
-        return _Turn(job, Segment(job.cache, job.fed, count, int(count == waiting)), inputs, is_prefill=True)
+    def _reply_turn(self, job: Job, unread: dict[Job, tuple[Picks, int]], draft: Draft | None) -> Turn:
+        reading, guesses = self._readings[job], draft.guesses[: draft.length] if draft else []
+        segment = self._runner.prefixes.reserve(reading, 1 + len(guesses), 1 + len(guesses), len(guesses))
+        return Turn(job, reading, segment, unread.get(job) or [job.tokens[-1], *guesses], draft)
 
-    def _draft(self, job: Job) -> list[int]:
-        """Only for a reply that runs alone: several already share the cost of a pass."""
-        if not (job.drafter and job.cache and job.cache.rewinds) or len(self._jobs) > 1:
-            return []
-        length = len(job.tokens)
-        draft = job.drafter.propose(job.limit - length - 1)
-        return draft if self.network.length_class(length + len(draft)) == job.cache.length_class else []
+    def _prompt_turn(self, job: Job, reading: Reading, budget: int) -> Turn:
+        job.options.progress("Reading the prompt", reading.fed, len(job.tokens))
+        scores = job.options.prompt_logprobs is not None and not job.reply.tokens
+        end = reading.next_stop
+        if not reading.is_repeatable:
+            end = min(end, reading.fed + (SCORED_CHUNK if scores else budget))
+        count, samples = end - reading.fed, len(job.tokens) == end < job.limit
+        segment = self._runner.prefixes.reserve(reading, count, count if scores else int(samples))
+        return Turn(job, reading, segment, job.tokens[reading.fed : end], None, True, samples, scores)
 
-    def _collect(self, turns: list[_Turn]) -> None:
-        if not turns:
-            return
-        mx.eval(_results(turns))
-        seconds, self._clock = time.perf_counter() - self._clock, time.perf_counter()
-        for turn in turns:
-            job = turn.job
-            if job.ended:
-                continue
-            if turn.is_prefill:
-                job.options.progress("Reading the prompt", turn.segment.start + turn.segment.count, len(job.tokens))
-            accepted = _accept(turn, turn.picks) if turn.picks else 0
-            if job.drafter and (turn.is_prefill or len(turns) > 1):
-                job.drafter.earn(seconds)
-            elif job.drafter:
-                job.drafter.settle(len(turn.draft), accepted, seconds)
-        if self.network.ops.lazy and any(turn.is_prefill for turn in turns):
-            mx.clear_cache()  # each chunk's buffers have sizes of their own, which MLX would keep
-
-    def _find_cache(self, job: Job) -> None:
-        """At the start, and if the reply grows into another length class, where every position must be read anew."""
-        self._release_cache(job)
-        length = len(job.tokens)
-        length_class = self.network.length_class(length)
-        found = self._prefixes.take(job.tokens, length_class, partial(self._permit, length))
-        job.cache, job.fed = found or (self.network.new_cache(length_class), 0)
+    def _reading(self, job: Job) -> Reading | None:
+        """Opened at the start, and again if the reply grows into another length class. None while it should wait."""
+        if job in self._readings and self._is_in_class(job, 0):
+            return self._readings[job]
+        self._release(job, keep=True)
+        prefixes, scores = self._runner.prefixes, job.options.prompt_logprobs is not None and not job.reply.tokens
+        is_repeatable = self._must_repeat(job) and not scores
+        if not scores and prefixes.is_worth_waiting(job.tokens, is_repeatable):
+            return None
+        reading = self._readings[job] = prefixes.open(job.tokens, job.forks, is_repeatable, afresh=scores)
         if not job.reply.tokens:
-            job.reply.stats.cached_tokens = job.fed
+            job.reply.stats.cached_tokens = reading.fed
+        return reading
 
-    def _release_cache(self, job: Job) -> None:
-        if job.cache and not isinstance(job.error, NumericalError):
-            self._prefixes.keep(job.tokens[: job.fed], job.cache)
-        job.cache = None
+    def _release(self, job: Job, keep: bool) -> None:
+        if reading := self._readings.pop(job, None):
+            self._runner.prefixes.close(reading, keep)
+            self._runner.drafter.release(job)
 
-    def _permit(self, length: int, more: int) -> None:
-        mx.clear_cache()
-        while more > self._budget.headroom() and self._prefixes.drop_oldest():
-            mx.clear_cache()
-        self._budget.check_cache_fits(length, more)
+    def _unfed(self, job: Job) -> int:
+        return len(job.tokens) - (self._readings[job].fed if job in self._readings else -1)
 
+    def _is_replying(self, job: Job) -> bool:
+        return bool(job.reply.tokens) and self._unfed(job) <= 1 and self._is_in_class(job, 0)
 
-def _results(turns: list[_Turn]) -> list[mx.array]:
-    return [array for turn in turns for array in (turn.picks.arrays if turn.picks else [turn.segment.cache.arrays()])]
+    def _is_in_class(self, job: Job, more: int) -> bool:
+        return self.network.length_class(len(job.tokens) + more) == self._readings[job].cache.length_class
 
+    def _must_repeat(self, job: Job) -> bool:
+        """In 16 bits, a row's rounding shows what else was in its pass. So a seeded reply has passes of its own."""
+        return job.options.seed is not None and self.network.ops.activation_dtype != mx.float32
 
-def _accept(turn: _Turn, picks: Picks) -> int:
-    """Take the sampled tokens for as long as the draft foresaw them, and return how many it did."""
-    job, peaks = turn.job, cast(list[float], picks.peaks.tolist())
-    for row, token in enumerate(cast(list[int], picks.tokens.tolist())):
-        if not math.isfinite(peaks[row]):
+    def _choose_draft(self) -> Proposal | None:
+        jobs = [job for job in self._jobs if not job.ended]
+        if not jobs or any(self._must_repeat(job) or not self._is_replying(job) for job in jobs):
+            return None
+        running = {}
+        for job in jobs:
+            reading, most = self._readings[job], min(job.limit - len(job.tokens) - 1, MAX_DRAFT)
+            while most and not self._is_in_class(job, most):
+                most //= 2
+            running[job] = reading, most if job.options.draft and reading.cache.rewinds else 0
+        is_timed = self.network.ops.groups_exactly or all(job.options.seed is None for job in jobs)
+        return self._runner.drafter.choose(running, is_timed)
+
+    def _collect(self, passes: list[Pass]) -> None:
+        turns = [turn for each in passes for turn in each.turns]
+        before = {turn.job: len(turn.job.tokens) for turn in turns}
+        broken = [job for each in passes for job in each.deliver()]
+        seconds, self._clock = perf_counter() - self._clock, perf_counter()
+        proposal, self._proposal, is_lazy = self._proposal, None, self.network.ops.lazy
+        if broken and self._widened:
+            self._unload()
+        elif broken:
             message = "The model's logits are not finite: try --dtype bfloat16 or float32, or download it again."
-            job.end(None, NumericalError(message))
-            break
-        try:
-            job.accept(token, picks.logprob(row, token))
-        except Error as error:
-            job.end(None, error)
-        if job.ended or row == len(turn.draft) or token != turn.draft[row]:
-            break
-        job.fed += 1
-        job.reply.stats.drafted_tokens += 1
-    return row
+            for job in broken:
+                job.end(None, NumericalError(message))
+        elif any(turn.is_prefill for turn in turns):
+            if is_lazy:
+                mx.clear_cache()  # each chunk's buffers have sizes of their own, which MLX would keep
+        # On a GPU, drafts must beat plain passes that run ahead.
+        elif turns and (proposal or not is_lazy or isinstance(turns[0].inputs, tuple)):
+            self._runner.drafter.settle(
+                proposal, {job: len(job.tokens) - count for job, count in before.items()}, seconds
+            )

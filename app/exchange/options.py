@@ -108,6 +108,15 @@ class Options:
             gguf_key="penalty_repeat",
         ),
     ] = 1.0
+    repetition_window: Annotated[
+        int,
+        Option(
+            _whole("a whole number, where -1 is all", -1),
+            "Count only the last N tokens as repeats. -1: all.",
+            aliases=("repeat_last_n",),
+            gguf_key="penalty_last_n",
+        ),
+    ] = -1
     presence_penalty: Annotated[float, Option(_PENALTY, "Lower a token's logit by X once it has appeared.")] = 0.0
     frequency_penalty: Annotated[float, Option(_PENALTY, "Lower a token's logit by X each time it appears.")] = 0.0
     logit_bias: Annotated[

@@ -95,6 +95,8 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
     """Without the token that ended the turn."""
     logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    """Of each prompt token but the first, if asked for. Complete before the first piece."""
     finish_reason: FinishReason | None = None
     stop_string: str | None = None
     """The stop string that ended the reply, if one did."""

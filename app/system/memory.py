@@ -47,9 +47,9 @@ def format_bytes(count: int) -> str:
 
 
 def wire() -> None:
-    """Keep what MLX holds now from being paged out. Wiring beyond that would starve other programs."""
+    """Keep what MLX allocates from now on from being paged out. The limit is a cap, and reserves nothing."""
     if on_gpu():
-        mx.set_wired_limit(min(mx.get_active_memory(), memory_limit()))
+        mx.set_wired_limit(memory_limit())
 
 
 def check_model_fits(name: str, needed: int, needed_at: Callable[[int], int]) -> None:

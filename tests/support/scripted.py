@@ -6,6 +6,7 @@ import mlx.core as mx
 from support.tiny import TOKENS, write_tokenizer
 from tokenizers import Tokenizer
 
+from mlx_run.app.engine import passes
 from mlx_run.app.engine.sampling import Sampler
 
 END_OF_TURN = TOKENS.index("<|im_end|>")
@@ -25,30 +26,29 @@ class Script:
         self.gate = threading.Event()
         """Passes wait while this is clear."""
         self.gate.set()
-        start, pick = Sampler.__init__, Sampler.pick
+        start, pick = Sampler.__init__, passes.pick
 
-        def recording_start(sampler, ops, options, prompt, *rest):
+        def recording_start(sampler, options, prompt, *rest):
             self.prompts.append(self._tokenizer.decode(prompt, skip_special_tokens=False))
-            start(sampler, ops, options, prompt, *rest)
+            start(sampler, options, prompt, *rest)
 
-        def scripted_pick(sampler, logits, place, *rest):
+        def scripted_pick(ops, logits, replies):
             assert self.gate.wait(60)
             failure, self.failure = self.failure, None
             if failure:
                 raise failure
-            return pick(sampler, self._logits(logits, place), place, *rest)
+            return pick(ops, self._logits(logits, [place for each in replies for place in each.places]), replies)
 
         monkeypatch.setattr(Sampler, "__init__", recording_start)
-        monkeypatch.setattr(Sampler, "pick", scripted_pick)
+        monkeypatch.setattr(passes, "pick", scripted_pick)
 
     def say(self, text):
         """Every reply is this text and then the end of the turn. Returns its number of tokens."""
         self._tokens = self._tokenizer.encode(text).ids
         return len(self._tokens)
 
-    def _logits(self, logits, place):
+    def _logits(self, logits, places):
         if self._tokens is None:
             return logits
-        rows, size = logits.shape
-        wanted = (self._tokens[place : place + rows] + [END_OF_TURN] * rows)[:rows]
-        return logits + 100 * (mx.array(wanted)[:, None] == mx.arange(size))
+        wanted = [self._tokens[place] if place < len(self._tokens) else END_OF_TURN for place in places]
+        return logits + 100 * (mx.array(wanted)[:, None] == mx.arange(logits.shape[1]))

@@ -15,7 +15,8 @@ class ServerSettings:
     context: int | None = None
     """For a model other than `model`, an upper limit."""
     quantize: int | None = None
-    """For `model` alone, as is `force`: neither may befall a model that a request names."""
+    """For `model` alone, as are the next two: none may befall a model that a request names."""
+    draft_model: str | None = None
     force: bool = False
     parallel: int = 8
     """Requests that are answered at once."""

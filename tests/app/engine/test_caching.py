@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from support.drafts import partly_right, untimed
 from support.tiny import FAMILY_NAMES
 
 from mlx_run.app.engine import prefixes
-from mlx_run.app.engine.drafting import Drafter
 from mlx_run.archs.layers import keys, latent
 from mlx_run.archs.network import MAX_DRAFT
 from mlx_run.archs.ops import attention
@@ -22,7 +22,7 @@ def assert_as_fresh(model, prompt, reply, every=1):
 
 
 def first_state(stream):
-    return next(iter(stream._job.cache.states.values()))
+    return next(iter(stream._engine._readings[stream._job].cache.states.values()))
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_a_window_bounds_the_cache(load, prompt, small_steps):
     model = load("phi3")
     model._engine.chunk = 16
     stream = model.stream(prompt[:200], max_tokens=100, **EXACT)
-    capacities = {first_state(stream).entries.shape[1] for _ in stream if stream._job.cache}
+    capacities = {first_state(stream).entries.shape[1] for _ in stream if not stream._job.ended}
     assert max(capacities) <= 23 + MAX_DRAFT + 2 * 8
 
 
@@ -95,11 +95,11 @@ def test_the_same_prompt_is_answered_twice(load, prompt):
 
 def test_the_prefix_cache_is_bounded(load, prompt):
     model = load()
-    kept = model._engine._prefixes
-    for start in range(0, 120, 10):
+    kept = model._engine._runner.prefixes
+    for start in range(0, 200, 10):
         model.generate(prompt[start : start + 10], max_tokens=1)
     assert len(kept._kept) == prefixes.MAX_KEPT
-    kept._budget = 1
+    kept._limit = 1
     model.generate(prompt[500:510], max_tokens=1)
     assert len(kept._kept) == 1
 
@@ -121,14 +121,8 @@ def test_a_seed_gives_the_same_tokens_with_any_drafts(load, prompt, small_steps,
     model, start = load(family), prompt[:45]
     options = {"max_tokens": 40, "seed": 5, "frequency_penalty": 0.4, "repetition_penalty": 1.1, "ignore_eos": True}
     plain = model.generate(start, draft=False, **options)
-    truth = start + plain.tokens
-
-    def partly_right(drafter, most):
-        length = len(drafter._tokens)
-        return (truth[length : length + length % 4] + [9, 9][: length % 3])[:most]
-
-    monkeypatch.setattr(Drafter, "propose", partly_right)
-    monkeypatch.setattr(Drafter, "settle", lambda *arguments: None)
+    partly_right(monkeypatch, start + plain.tokens)
+    untimed(model)
     drafted = model.generate(start, **options)
     assert drafted.tokens == plain.tokens
     assert drafted.stats.drafted_tokens > 5

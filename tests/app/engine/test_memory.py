@@ -43,10 +43,10 @@ def test_a_model_that_does_not_fit_loads_only_by_force(mac, tmp_path):
     assert mlx_run.load(tmp_path, force=True).generate("hi", max_tokens=2, ignore_eos=True).stats.reply_tokens == 2
 
 
-def test_the_weights_are_wired_and_no_more(mac, tmp_path):
-    mac.active = 12345
-    mlx_run.load(write_tiny(tmp_path))
-    assert mac.wired == [12345]
+def test_the_working_set_is_wired_before_the_first_weight_is_read(mac, tmp_path):
+    seen = []
+    mlx_run.load(write_tiny(tmp_path), progress=lambda *report: seen.append(list(mac.wired))).close()
+    assert seen[0] == mac.wired == [mac.working_set]
 
 
 def test_a_cache_that_would_not_fit_is_refused_and_a_smaller_one_is_not(mac, tmp_path, prompt):

@@ -1,0 +1,129 @@
+"""What drafts cost and how often they hold, as measured. Time is counted in plain passes."""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import accumulate
+from statistics import median_low
+
+from mlx_run.app.engine.drafting.source import MAX_DRAFTED, Kind
+
+LENGTHS = (1, 2, 3, 4, 5, 6, 7, 11, 15, MAX_DRAFTED)
+"""The numbers of guesses that a pass may check."""
+ALLOWANCE = 0.0075
+"""The share of the time that a source may lose."""
+FIRST_CREDIT, MOST_CREDIT = 1.5, 8.0
+PLAIN_EVERY = 48
+FORGET_EVERY = 256
+_PRIOR_TRIES = 3
+
+
+class Measure:
+    """A median that starts from a hope, so that one slow pass, as when a kernel is compiled, changes nothing."""
+
+    def __init__(self, hope: float) -> None:
+        self.value, self.samples = hope, deque([hope], maxlen=9)
+
+    def add(self, sample: float) -> None:
+        self.samples.append(sample)
+        self.value = median_low(self.samples)
+
+
+class PassCosts:
+    """How long this model takes on this machine to check guesses."""
+
+    def __init__(self) -> None:
+        self.extra = [0.1 * length for length in range(MAX_DRAFTED + 1)]
+        """What so many guesses add to a pass."""
+        self.longest = 1
+        """Costs are not guessed far past those that are known."""
+        self._measures: dict[int, Measure] = {}
+        self._plain: deque[float] = deque(maxlen=3)
+        self._plain_in, self._passes = 2, 0  # the first pass may compile kernels
+
+    @property
+    def plain_seconds(self) -> float:
+        return median_low(self._plain)
+
+    @property
+    def needs_plain_pass(self) -> bool:
+        return self._plain_in > 0
+
+    def restart(self) -> None:
+        """Other replies are running, at other lengths."""
+        self._plain.clear()
+        self._plain_in = 1 if self._measures else 2
+
+    def record_plain(self, seconds: float) -> None:
+        self._plain.append(seconds)
+        self._plain_in = 1 if self._plain_in > 1 else 1 - PLAIN_EVERY
+        self._count_pass()
+
+    def record(self, length: int, extra: float) -> None:
+        self._plain_in += 1
+        if length:
+            (measure := self._measures.setdefault(length, Measure(self.extra[length]))).add(max(extra, 0.01))
+            if len(measure.samples) > 2:
+                self.longest = max(self.longest, min(length * (length + 2), MAX_DRAFTED))
+            self._tabulate()
+        self._count_pass()
+
+    def _count_pass(self) -> None:
+        """A length that was measured at a bad moment must not be ruled out for good."""
+        self._passes += 1
+        if self._measures and self._passes % FORGET_EVERY == 0:
+            for measure in self._measures.values():
+                measure.value *= 0.8
+            self._tabulate()
+
+    def _tabulate(self) -> None:
+        """An untried length is judged hopefully by the nearest tried one, and none costs more than a longer one."""
+        nearest = (min(self._measures, key=lambda tried: abs(tried - each)) for each in range(MAX_DRAFTED + 1))
+        judged = [
+            self._measures[near].value * min(each / near, (each / near) ** 0.5) for each, near in enumerate(nearest)
+        ]
+        self.extra = list(accumulate(reversed(judged), min))[::-1]
+
+
+class Account:
+    """One source's. It stakes only what it has won, or has been allowed."""
+
+    def __init__(self, cost: float) -> None:
+        self._cost, self.credit = Measure(cost), FIRST_CREDIT
+        self._tokens, self._time = 1.2, 1.0
+        self._records: dict[Kind, list[float]] = {}
+
+    @property
+    def cost(self) -> float:
+        """Of one guess."""
+        return self._cost.value
+
+    @property
+    def rate(self) -> float:
+        """Of its recent passes, against plain ones."""
+        return self._tokens / self._time
+
+    def chance(self, kind: Kind) -> float:
+        hits, tries = self._records.get(kind, (0.0, 0.0))
+        return (hits + _PRIOR_TRIES * kind.chance) / (tries + _PRIOR_TRIES)
+
+    def reaches(self, kinds: Iterable[Kind]) -> list[float]:
+        """For each guess, the chance that it and all before it hold."""
+        return list(accumulate(map(self.chance, kinds), float.__mul__))
+
+    def learn(self, kind: Kind, held: bool) -> None:
+        hits, tries = self._records.get(kind, (0.0, 0.0))
+        self._records[kind] = [0.98 * hits + held, 0.98 * tries + 1]
+
+    def earn(self, time: float) -> None:
+        """Time has passed. What was learnt fades, so that a source that has failed is tried again."""
+        self.credit = min(self.credit + ALLOWANCE * time, MOST_CREDIT)
+        self._cost.value *= 0.998
+        for record in self._records.values():
+            record[:] = 0.995 * record[0], 0.995 * record[1]
+
+    def settle(self, tokens: float, time: float, guess_cost: float) -> None:
+        """For a pass that gave each reply so many tokens on average."""
+        self.credit += tokens - time
+        self._tokens += (tokens - self._tokens) / 16
+        self._time += (time - self._time) / 16
+        self._cost.add(guess_cost)
