@@ -13,6 +13,7 @@ import mlx.core as mx
 
 from mlx_run.archs.network import Permit, Segment
 from mlx_run.archs.ops.plain import Ops
+from mlx_run.archs.ops.threads import tidy_at_thread_end
 from mlx_run.errors import UnsupportedError
 from mlx_run.progress import Progress, silent
 from mlx_run.quant.files.checkpoint import Checkpoint
@@ -68,23 +69,67 @@ class MlxLmBlueprint:
         return self.cache_bytes(1)
 
     def build(self, progress: Progress = silent) -> "MlxLmNetwork":
-        from mlx.nn.layers.quantized import quantize
-        from mlx_lm.utils import load_model
-
+        tidy_at_thread_end()
         try:
-            model, _ = load_model(self.checkpoint.path, lazy=True)  # refuses a repository's own code
-            model.set_dtype(self.ops.dtype, lambda dtype: mx.issubdtype(dtype, mx.floating))
-            if self.quantize:
-                quantize(model, 64, self.quantize, class_predicate=_can_quantise)
-            mx.eval(model.parameters())
-            vocab_size = model(mx.array([[0]])).shape[-1]
+            model = _load(self.checkpoint.path, self.ops.dtype, self.quantize)
+            network = MlxLmNetwork(model, Ops(self.ops.dtype), 0, self.context_length, self.position_bytes)
+            # A trial, evaluated, so that a model which MLX cannot run here is refused now.
+            mx.eval(logits := model(mx.array([[0]]), cache=network.new_cache(0).layers))
+            network.vocab_size = logits.shape[-1]
         except Exception as error:
             reason = " ".join(str(error).split())[:200]
             raise UnsupportedError(
                 f"Neither mlx-run nor mlx-lm can load {self.checkpoint.path.name}: {reason}"
             ) from None
         progress("Loading", self.weight_bytes, self.weight_bytes)
-        return MlxLmNetwork(model, Ops(self.ops.dtype), vocab_size, self.context_length, self.position_bytes)
+        return network
+
+
+def _load(folder: Path, dtype: mx.Dtype, bits: int | None) -> Any:
+    from mlx.nn.layers.quantized import quantize
+    from mlx.utils import tree_map_with_path
+    from mlx_lm.utils import _get_classes, load_model
+
+    def in_dtype(array: mx.array) -> mx.array:
+        return array.astype(dtype) if mx.issubdtype(array.dtype, mx.floating) else array
+
+    def classes(config: dict[str, Any]) -> tuple[Any, Any]:
+        """`sanitize` may do arithmetic, such as adding 1 to a norm's weight, which must not round in 16 bits."""
+        stock, settings = _get_classes(config)
+        if dtype != mx.float32 or not hasattr(stock, "sanitize"):
+            return stock, settings
+
+        def sanitize(model: Any, weights: dict[str, mx.array]) -> Any:
+            return stock.sanitize(model, {name: in_dtype(array) for name, array in weights.items()})
+
+        return type(stock.__name__, (stock,), {"sanitize": sanitize}), settings
+
+    model, _ = load_model(folder, lazy=True, get_model_classes=classes)  # refuses a repository's own code
+    may_narrow = getattr(model, "cast_predicate", lambda path: True)
+
+    def converted(path: str, array: mx.array) -> mx.array:
+        return in_dtype(array) if dtype == mx.float32 or may_narrow(path) else array
+
+    model.update(tree_map_with_path(converted, model.parameters()))
+    if bits:
+        quantize(model, 64, bits, class_predicate=_can_quantise)
+    if mx.default_device() == mx.cpu:
+        _widen_dense_experts(model)
+    mx.eval(model)  # with its private arrays, such as a rope's: left lazy, they would belong to this thread
+    return model
+
+
+def _widen_dense_experts(model: Any) -> None:
+    """MLX's CPU gathers nothing narrower than float32, to which such an input promotes the weights."""
+    from mlx_lm.models.switch_layers import SwitchLinear
+
+    class Widening(SwitchLinear):
+        def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> Any:
+            return super().__call__(x.astype(mx.float32), indices, sorted_indices).astype(x.dtype)
+
+    for module in model.modules():
+        if type(module) is SwitchLinear:
+            object.__setattr__(module, "__class__", Widening)
 
 
 def _may_be_known(config: dict[str, Any]) -> bool:
@@ -156,6 +201,7 @@ class MlxLmNetwork:
         return MlxLmCache(make_prompt_cache(self.model), self.position_bytes)
 
     def __call__(self, tokens: mx.array, segments: Sequence[Segment]) -> mx.array | None:
+        tidy_at_thread_end()
         wanted, row = [], 0
         for segment in segments:
             cache = cast(MlxLmCache, segment.cache)

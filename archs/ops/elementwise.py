@@ -7,6 +7,7 @@ from functools import wraps
 import mlx.core as mx
 
 from mlx_run.archs.ops.specs import Activation, Function
+from mlx_run.archs.ops.threads import tidy_at_thread_end
 
 Chain = Callable[..., mx.array]
 
@@ -18,7 +19,15 @@ def compiles() -> bool:
 
 def fused(chain: Chain) -> Chain:
     compiled = mx.compile(chain, shapeless=True)
-    return wraps(chain)(lambda *arguments: (compiled if compiles() else chain)(*arguments))
+
+    @wraps(chain)
+    def run(*arguments: object) -> mx.array:
+        if not compiles():
+            return chain(*arguments)
+        tidy_at_thread_end()
+        return compiled(*arguments)
+
+    return run
 
 
 def _wide(x: mx.array, bias: mx.array | None) -> mx.array:
