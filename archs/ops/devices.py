@@ -37,25 +37,36 @@ def dtype_name(dtype: mx.Dtype) -> str:
     return next(name for name, each in DTYPES.items() if each == dtype)
 
 
-def choose_dtype(name: str | None) -> mx.Dtype:
-    """By default, a 16-bit type in which activations cannot overflow: the CPU kernels keep theirs in float32."""
+def emulates_bfloat16() -> bool:
+    """M1 and M2 do, so float16 is faster there."""
+    return on_gpu() and str(mx.device_info()["architecture"]).startswith(("applegpu_g13", "applegpu_g14"))
+
+
+def choose_dtype(name: str | None, fits_float16: bool = False) -> mx.Dtype:
+    """By default a 16-bit type. `fits_float16` says that the model's activations are not known to overflow it.
+
+    The CPU kernels keep theirs in float32.
+    """
     if name is None:
-        return mx.float16 if uses_cpu_kernels() else mx.bfloat16
+        return mx.float16 if uses_cpu_kernels() or (fits_float16 and emulates_bfloat16()) else mx.bfloat16
     if name not in DTYPES:
         raise InputError(f"Unknown dtype {name!r}; choose from {', '.join(DTYPES)}.")
     return DTYPES[name]
 
 
-def choose_ops(dtype: str | None = None) -> "Ops":
+def choose_ops(dtype: str | None = None, fits_float16: bool = False) -> "Ops":
+    chosen = choose_dtype(dtype, fits_float16)
+    if on_gpu():  # from the M5 on, MLX would multiply float32 in 19 bits, a router's logits included
+        os.environ.setdefault("MLX_ENABLE_TF32", "0")
     if uses_cpu_kernels():
         from mlx_run.archs.ops.cpu.ops import CpuOps
 
         # Rounded activations keep about 8 bits, as bfloat16 does: fewer than a user who names another type asks for.
-        return CpuOps(choose_dtype(dtype), rounds=dtype in (None, "bfloat16"))
+        return CpuOps(chosen, rounds=dtype in (None, "bfloat16"))
     if uses_metal_kernels():
         from mlx_run.archs.ops.metal.ops import MetalOps
 
-        return MetalOps(choose_dtype(dtype))
+        return MetalOps(chosen)
     from mlx_run.archs.ops.plain import Ops
 
-    return Ops(choose_dtype(dtype))
+    return Ops(chosen)

@@ -4,7 +4,9 @@ A piece is a pure function of arrays, None and tuples of them, of which the firs
 else it reads, such as weights, is recorded as a constant.
 """
 
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import mlx.core as mx
@@ -15,14 +17,25 @@ Piece = TypeVar("Piece", bound=Callable[..., Any])
 MOST_TOKENS = 32
 
 
+class _Recordings(threading.local):
+    """MLX files recordings by thread and by the function's address, and a dying function erases only one thread's.
+
+    Any others would keep the weights alive, and be replayed for the next function at that address. So no function is
+    shared between threads.
+    """
+
+    def __init__(self, piece: Callable[..., Any]) -> None:
+        self.replay = mx.compile(partial(piece))
+
+
 def replayed(piece: Piece) -> Piece:
     """The first call at each count of tokens runs as written: kernels check themselves then, and one-offs cost less."""
-    recorded, met = mx.compile(piece), set()
+    recordings, met = _Recordings(piece), set()
 
     def call(x: mx.array, *more: Any) -> Any:
         tokens = len(x)
         if tokens in met:
-            return recorded(x, *more)
+            return recordings.replay(x, *more)
         if tokens <= MOST_TOKENS:
             met.add(tokens)
         return piece(x, *more)

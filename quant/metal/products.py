@@ -1,6 +1,5 @@
 """Products on a Mac's GPU: MLX's own for its forms, and our kernels for plane types."""
 
-import os
 from functools import partial
 from typing import Any
 
@@ -17,8 +16,6 @@ from mlx_run.quant.products import Products
 class MetalProducts(Products):
     def __init__(self, dtype: mx.Dtype) -> None:
         super().__init__(dtype)
-        if dtype == mx.float32:
-            os.environ.setdefault("MLX_ENABLE_TF32", "0")  # from the M5 on, MLX would multiply in 19 bits
         plain = Products(dtype)
         plan, twin = partial(launches.product, plain), partial(Product.by, products=plain)
         self._products = {tile.source: Kernel(tile.source, plan, twin, samples.product) for tile in TILES}
