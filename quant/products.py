@@ -39,10 +39,6 @@ class Products:
         y = _side_by_side([self.multiply(x, weight) for weight in weights])
         return y if bias is None else y + bias
 
-    def linear_heads(self, x: mx.array, weights: Fused, bias: mx.array | None, size: int) -> mx.array:
-        """`linear`, as [tokens, heads, size]. On the CPU, reshaping afterwards would evaluate a graph."""
-        return self.linear(x, weights, bias).reshape(x.shape[0], -1, size)
-
     def exact_linear(self, x: mx.array, weight: Packed) -> mx.array:
         """`linear` in float32 throughout, with a dense float32 weight."""
         return x.astype(mx.float32) @ weight.codes.T

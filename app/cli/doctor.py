@@ -46,19 +46,17 @@ def _checks(dtype_name: str) -> dict[str, str | None]:
 
 
 def _print_races() -> None:
-    from mlx_run.archs.ops.devices import choose_ops, dtype_name
+    from mlx_run.archs.ops.devices import choose_dtype, dtype_name
     from mlx_run.quant.metal import race, survey
-    from mlx_run.quant.repack.filling import Planner
 
-    planner = Planner(choose_ops())
-    dtype = planner.products.dtype
+    dtype = choose_dtype(None)
     print(f"\nMilliseconds for a {race.SIDE} x {race.SIDE} product in {dtype_name(dtype)}: ours, and MLX's wider form")
-    rows = [["TYPE", "1 TOKEN", "MLX", f"{race.PROMPT} TOKENS", "MLX", "HELD AS"]]
+    rows = [["TYPE", "1 TOKEN", "MLX", f"{race.PROMPT} TOKENS", "MLX", "WORSE RATIO"]]
     for form, times in survey.races(dtype).items():
         pairs = (times.token, times.wider_token, times.prompt, times.wider_prompt)
         cells = ["FAILED", "", "FAILED", ""] if times == race.FAILED else [f"{1000 * each:.3f}" for each in pairs]
-        rows.append([form.name, *cells, str(form if planner.keeps(form) else form.wider)])
-    print_table(rows, right=[1, 2, 3, 4])
+        rows.append([form.name, *cells, f"{times.slowdown:.2f}"])
+    print_table(rows, right=[1, 2, 3, 4, 5])
 
 
 def _check_product(ops: "Ops") -> str | None:

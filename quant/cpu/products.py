@@ -60,10 +60,6 @@ class CpuProducts(Products):
         operands = self.operands(weights)
         return self.product(x, operands, output(x.shape[0], width(operands)), bias)
 
-    def linear_heads(self, x: mx.array, weights: Fused, bias: mx.array | None, size: int) -> mx.array:
-        operands = self.operands(weights)
-        return self.product(x, operands, output(x.shape[0], width(operands) // size, size), bias)
-
     def exact_linear(self, x: mx.array, weight: Packed) -> mx.array:
         return self.linear(x, (weight,))  # activations are never rounded for float32 weights
 

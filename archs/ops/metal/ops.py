@@ -5,12 +5,23 @@ from functools import partial
 
 import mlx.core as mx
 
-from mlx_run.archs.ops.metal import launches, samples
+from mlx_run.archs.ops.metal import delta, launches, samples
 from mlx_run.archs.ops.plain import Ops
-from mlx_run.archs.ops.specs import Activation, AttentionSpec, Branch, Convolution, Norm, Rotation, Routing, Span
+from mlx_run.archs.ops.specs import (
+    Activation,
+    AttentionSpec,
+    Branch,
+    Convolution,
+    DeltaRule,
+    Norm,
+    Rotation,
+    Routing,
+    Span,
+)
 from mlx_run.quant.metal.kernel import Kernel
 from mlx_run.quant.metal.products import MetalProducts
 from mlx_run.quant.packed import Fused, Packed
+from mlx_run.quant.planes import Planes
 
 
 class MetalOps(MetalProducts, Ops):
@@ -25,6 +36,7 @@ class MetalOps(MetalProducts, Ops):
         self._rotate = Kernel("rotate", launches.rotate, partial(_rotate_joined, twin), samples.rotate)
         self._mix = Kernel("mix", launches.mix, twin.mix, samples.mix)
         self._convolve = Kernel("convolve", launches.convolve, twin.convolve_run, samples.convolve)
+        self._delta = delta.kernel()
         self._attend = Kernel("attend", launches.attend, super().attend_stored, samples.attend)
         self._exact_linear = Kernel("exact_linear", launches.exact_linear, twin.exact_linear, samples.exact_linear)
 
@@ -51,7 +63,10 @@ class MetalOps(MetalProducts, Ops):
     def linear_rotated(
         self, x: mx.array, weights: Fused, bias: mx.array | None, rotation: Rotation, heads: int, norm: Norm | None
     ) -> mx.array:
-        return self._rotate([self.linear(x, (weight,)) for weight in weights], bias, rotation, heads, norm)
+        # Where there are planes, our product kernel lays all the results side by side at no cost.
+        are_joined = any(isinstance(weight.form, Planes) for weight in weights)
+        parts = [self.linear(x, weights)] if are_joined else [self.linear(x, (weight,)) for weight in weights]
+        return self._rotate(parts, bias, rotation, heads, norm)
 
     def mix(
         self, outputs: mx.array, chosen: mx.array, weights: mx.array, biases: mx.array | None, apart: mx.array | None
@@ -60,6 +75,9 @@ class MetalOps(MetalProducts, Ops):
 
     def convolve_run(self, x: mx.array, history: mx.array, convolution: Convolution) -> tuple[mx.array, mx.array]:
         return self._convolve(x, history, convolution)
+
+    def delta_run(self, u: mx.array, x: mx.array, state: mx.array, rule: DeltaRule) -> tuple[mx.array, mx.array]:
+        return self._delta(u, x, state, rule)
 
     def attend_stored(
         self, x: mx.array, spans: Sequence[Span], spec: AttentionSpec, sinks: mx.array | None

@@ -2,8 +2,19 @@
 
 import mlx.core as mx
 
+from mlx_run.archs.ops.metal.delta import try_delta
 from mlx_run.archs.ops.metal.ops import MetalOps
-from mlx_run.archs.ops.specs import Activation, Branch, Norm, Rotation, Routing
+from mlx_run.archs.ops.specs import (
+    Activation,
+    AttentionSpec,
+    Branch,
+    Convolution,
+    LayerCache,
+    Norm,
+    Rotation,
+    Routing,
+    Span,
+)
 from mlx_run.quant.forms import DENSE
 from mlx_run.quant.metal.survey import try_products
 from mlx_run.quant.packed import Packed
@@ -34,5 +45,11 @@ def survey(dtype: mx.Dtype) -> dict[str, str | None]:
     ops.route(mx.zeros((1, 16)), Routing("sparsemixer", 2))
     ops.route(mx.zeros((1, 64)), Routing("sigmoid", 4, bias=mx.zeros(64), shared=64))
     ops.route(mx.zeros((1, 128)), Routing("softmax", 8))
+    ops.mix(mx.zeros((8, HIDDEN), dtype), mx.zeros((1, 8), mx.uint32), mx.zeros((1, 9), dtype), None, x)
+
+    spans = [Span(LayerCache(mx.zeros((4, 8, HEAD_SIZE), dtype)), 0, 1)] * 2
+    ops.attend_stored(mx.zeros((2, 4 * HEAD_SIZE), dtype), spans, AttentionSpec(4, 2, HEAD_SIZE, 1.0), None)
+    ops.convolve_run(x, mx.zeros((3, HIDDEN), dtype), Convolution(mx.zeros((HIDDEN, 4)), "silu"))
+    try_delta(ops.delta_run, dtype)
     try_products(ops)
     return {name: kernel.problem for name, kernel in ops.kernels.items()}

@@ -66,7 +66,6 @@ def test_fused_forms_lie_side_by_side_with_their_bias():
     x, bias, products = normal(0, 64, 5).T, normal(1, 84), CpuProducts(mx.float32)
     want = wide(x) @ np.concatenate(values).T + wide(bias)
     assert relative_error(products.linear(x, weights, bias), want) < EXACT
-    assert relative_error(products.linear_heads(x, weights, bias, 12), want.reshape(5, 7, 12)) < EXACT
 
 
 @pytest.mark.parametrize(("form", "dtype"), [(Q4, mx.float16), (NVFP4, mx.float16), (DENSE, mx.bfloat16)], ids=str)

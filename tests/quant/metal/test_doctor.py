@@ -48,11 +48,11 @@ def test_every_kernel_is_checked_in_every_dtype(gpu, monkeypatch, capsys):
     for name in tried[0].kernels:
         assert [name, "ok", "ok", "ok"] in rows
         assert all(ops.kernels[name].passed for ops in tried)
-    assert ["Q6_K", "0.100", "0.200", "3.000", "2.000", "Q6_K", "planes"] in rows
+    assert ["Q6_K", "0.100", "0.200", "3.000", "2.000", "1.50"] in rows
 
 
 def test_a_failed_check_is_named(gpu, plant, capsys):
-    with plant("+ NUMBER(partner)", "- NUMBER(partner)"):
+    with plant("+ numbers[partners[i]]", "- numbers[partners[i]]"):
         rows = report(capsys, 1)
     assert ["rotate", "FAILED", "FAILED", "FAILED"] in rows
     assert ["softmax", "ok", "ok", "ok"] in rows
