@@ -1,5 +1,7 @@
 """From a model's name to a model that is ready to run."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 
 from mlx_run.app import cluster
@@ -9,16 +11,14 @@ from mlx_run.app.engine.scheduler import Engine, check_not_forked
 from mlx_run.app.exchange.options import checked_context, default_context, model_defaults
 from mlx_run.app.library.resolve import Ref, resolve
 from mlx_run.app.system import memory
+from mlx_run.app.system.planning import AnyBlueprint, fitted
 from mlx_run.app.text.loading import tokenizer_for
 from mlx_run.app.text.tokenizer import Tokenizer
-from mlx_run.archs.load.blueprint import Blueprint, plan
-from mlx_run.archs.load.mlx_lm_adapter import MlxLmBlueprint
+from mlx_run.archs.load.blueprint import plan
 from mlx_run.archs.network import Network
 from mlx_run.archs.ops.devices import choose_ops
 from mlx_run.errors import InputError
 from mlx_run.progress import Progress, silent
-
-AnyBlueprint = Blueprint | MlxLmBlueprint
 
 
 def load(
@@ -49,12 +49,14 @@ def load(
     draft = resolve(draft_model, progress=progress) if draft_model and not (link and link.rank) else None
     small = plan(draft.open(), choose_ops(dtype)) if draft else None
 
-    def needed(large: AnyBlueprint) -> int:
-        return sum(memory.needed_bytes(each.weight_bytes, each.cache_bytes, context) for each in (large, small) if each)
+    def needed(*blueprints: AnyBlueprint | None) -> int:
+        return sum(memory.needed_bytes(each.weight_bytes, each.cache_bytes, context) for each in blueprints if each)
 
+    if not link:
+        blueprint = fitted(blueprint, memory.headroom() - needed(small), context)
     if not (force or link):
         name = f"{found.name} with {draft.name}" if draft else found.name
-        memory.check_model_fits(name, needed(blueprint), lambda bits: needed(plan(checkpoint, ops, bits)))
+        memory.check_model_fits(name, needed(blueprint, small), lambda bits: needed(plan(checkpoint, ops, bits), small))
     tokenizer, defaults = tokenizer_for(checkpoint), model_defaults(checkpoint)
     if draft and small and not _spell_alike(tokenizer, tokenizer_for(small.checkpoint)):
         raise InputError(
@@ -71,10 +73,11 @@ def load(
     else:
 
         def widened() -> Network:
-            return plan(checkpoint, choose_ops("bfloat16"), quantize).build()
+            return replace(blueprint, ops=choose_ops("bfloat16")).build()
 
-        may_widen = dtype is None and ops.activation_dtype == mx.float16
-        engine = Engine(blueprint.build(progress), _budget(blueprint, force), source, widened if may_widen else None)
+        network = blueprint.build(progress)
+        may_widen = dtype is None and network.ops.activation_dtype == mx.float16
+        engine = Engine(network, _budget(blueprint, force), source, widened if may_widen else None)
     weight_bytes = blueprint.weight_bytes + (small.weight_bytes if small else 0)
     return Model(found.name, found.path, tokenizer, engine, context, defaults, weight_bytes)
 

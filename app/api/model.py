@@ -47,6 +47,11 @@ class Model:
     def __repr__(self) -> str:
         return f"<mlx_run.Model {self.name}>"
 
+    @property
+    def cache_bytes(self) -> int:
+        """What running replies and the prefix cache hold."""
+        return engine.cache_bytes if (engine := self._open_engine) else 0
+
     def generate(self, prompt: str | Sequence[int], **options: Any) -> Reply:
         """Continue text or token ids as they are, with no chat template."""
         return self.stream(prompt, **options).finish()

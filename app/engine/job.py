@@ -41,6 +41,10 @@ class Job:
         self._emitted: list[Piece] = []
         self._started = time.perf_counter()
 
+    @property
+    def scores_prompt(self) -> bool:
+        return self.options.prompt_logprobs is not None and not self.reply.tokens
+
     @contextmanager
     def failing_alone(self) -> Iterator[None]:
         """Whatever goes wrong inside ends this job and no other."""

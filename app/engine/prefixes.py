@@ -71,7 +71,9 @@ class PrefixCache:
         self._limit = int(budget.headroom() * MEMORY_SHARE)
         self._open: list[Reading] = []
         self._kept: list[Reading] = []
-        self._floor = 0
+        self._floor, self._has_grown = 0, False
+        self.nbytes = 0
+        """Of all its caches when they last changed, for any thread to read."""
 
     def is_worth_waiting(self, tokens: list[int], is_repeatable: bool) -> bool:
         """Whether another reading is on its way through a start that it shares with these tokens."""
@@ -112,6 +114,8 @@ class PrefixCache:
         start = reading.fed + skip
         length = max(len(reading.tokens), start + 1)
         reading.cache.reserve(start, count, length, partial(self.permit, length))
+        if self._has_grown:
+            self._count()
         return Segment(reading.cache, start, count, wanted, drafted)
 
     def advance(self, reading: Reading, segment: Segment) -> None:
@@ -130,17 +134,19 @@ class PrefixCache:
             reading.cache.forget(position)
         if reading.is_repeatable:
             reading.fed = _usable(min(reading.fed, reading.prompt_length), True)
-        if not (keep and reading.fed):
-            return
-        reading.ids, reading.priority = np.array(reading.tokens[: reading.fed]), self._floor + reading.fed
-        self._kept = [old for old in self._kept if not _supersedes(reading, old)] + [reading]
+        if keep and reading.fed:
+            reading.ids, reading.priority = np.array(reading.tokens[: reading.fed]), self._floor + reading.fed
+            self._kept = [old for old in self._kept if not _supersedes(reading, old)] + [reading]
         while self._kept[1:] and (self._kept[MAX_KEPT:] or sum(k.cache.nbytes for k in self._kept) > self._limit):
             self._drop_one()
+        self._count()
 
     def forget(self) -> None:
         self._kept.clear()
+        self._count()
 
     def permit(self, length: int, more: int) -> None:
+        self._has_grown = True
         mx.clear_cache()
         while self._kept and more > self._budget.headroom():
             self._drop_one()
@@ -158,6 +164,9 @@ class PrefixCache:
             self._kept.remove(source)
             return source.cache
         return source.cache.copy(length, partial(self.permit, expected)) if is_worth_it else None
+
+    def _count(self) -> None:
+        self.nbytes, self._has_grown = sum(each.cache.nbytes for each in self._open + self._kept), False
 
     def _drop_one(self) -> None:
         least = min(self._kept, key=lambda each: each.priority)
@@ -183,7 +192,8 @@ def _add_fork(reading: Reading, position: int, why: Fork) -> None:
 
 def _goes_on(old: Reading, shared: int) -> bool:
     """Whether a sequence that shares so much with it has all of its prompt, and so loses only its reply."""
-    return shared >= max(1, min(old.fed, old.prompt_length - REPLY_OPENING))
+    last_forks = [position for position in old.forks if position > old.prompt_length - SHORTEST_COPY]
+    return shared >= max(1, min(old.fed, old.prompt_length - REPLY_OPENING, *last_forks))
 
 
 def _supersedes(new: Reading, old: Reading) -> bool:

@@ -79,6 +79,10 @@ class Engine:
     def network(self) -> Network:
         return self._runner.network
 
+    @property
+    def cache_bytes(self) -> int:
+        return runner.prefixes.nbytes if (runner := self._loaded) else 0
+
     def submit(self, job: Job) -> None:
         """Does not wait for a pass that is running."""
         check_not_forked()
@@ -213,23 +217,25 @@ class Engine:
 
     def _build(self, unread: dict[Job, tuple[Picks, int]]) -> list[Pass]:
         """A token or a draft for each running reply, then as much of the waiting prompts as fits, shortest first."""
+        for job in self._jobs:
+            if not (job.ended or job in unread):
+                with job.failing_alone():
+                    self._open(job)
         self._proposal = proposal = None if unread else self._choose_draft()
         if proposal:
             self._runner.drafter.fill(proposal)
         drafts = {draft.job: draft for draft in proposal.drafts} if proposal else {}
         groups: dict[Job | None, list[Turn]] = {}
         budget = self.chunk
-        for job in sorted(self._jobs, key=lambda job: (0 if job in unread else self._unfed(job), job.sampler.filters)):
+        for job in sorted(self._readings, key=lambda job: (max(self._unfed(job), 1), job.sampler.filters)):
             if job.ended or budget <= 0 or (job in unread and len(job.tokens) + 1 >= job.limit):
                 continue
             with job.failing_alone():
                 if job in unread or self._is_replying(job):
                     turn, budget = self._reply_turn(job, unread, drafts.get(job)), int(self.chunk * SHARED_CHUNK)
-                elif reading := self._reading(job):
-                    turn = self._prompt_turn(job, reading, budget)
-                    budget -= turn.segment.count
                 else:
-                    continue
+                    turn = self._prompt_turn(job, budget)
+                    budget -= turn.segment.count
                 groups.setdefault(job if turn.scores or self._must_repeat(job) else None, []).append(turn)
         passes = [Pass(self.network, turns) for turns in groups.values()]
         for turns in groups.values():
@@ -242,29 +248,26 @@ class Engine:
         segment = self._runner.prefixes.reserve(reading, 1 + len(guesses), 1 + len(guesses), len(guesses))
         return Turn(job, reading, segment, unread.get(job) or [job.tokens[-1], *guesses], draft)
 
-    def _prompt_turn(self, job: Job, reading: Reading, budget: int) -> Turn:
+    def _prompt_turn(self, job: Job, budget: int) -> Turn:
+        reading = self._readings[job]
         job.options.progress("Reading the prompt", reading.fed, len(job.tokens))
-        scores = job.options.prompt_logprobs is not None and not job.reply.tokens
-        end = reading.next_stop
+        end, scores = reading.next_stop, job.scores_prompt
         if not reading.is_repeatable:
             end = min(end, reading.fed + (SCORED_CHUNK if scores else budget))
         count, samples = end - reading.fed, len(job.tokens) == end < job.limit
         segment = self._runner.prefixes.reserve(reading, count, count if scores else int(samples))
         return Turn(job, reading, segment, job.tokens[reading.fed : end], None, True, samples, scores)
 
-    def _reading(self, job: Job) -> Reading | None:
-        """Opened at the start, and again if the reply grows into another length class. None while it should wait."""
+    def _open(self, job: Job) -> None:
+        """Find it a cache: at the start, and again if the reply grows into another length class."""
         if job in self._readings and self._is_in_class(job, 0):
-            return self._readings[job]
+            return
         self._release(job, keep=True)
-        prefixes, scores = self._runner.prefixes, job.options.prompt_logprobs is not None and not job.reply.tokens
-        is_repeatable = self._must_repeat(job) and not scores
-        if not scores and prefixes.is_worth_waiting(job.tokens, is_repeatable):
-            return None
-        reading = self._readings[job] = prefixes.open(job.tokens, job.forks, is_repeatable, afresh=scores)
-        if not job.reply.tokens:
-            job.reply.stats.cached_tokens = reading.fed
-        return reading
+        prefixes, is_repeatable = self._runner.prefixes, self._must_repeat(job) and not job.scores_prompt
+        if job.scores_prompt or not prefixes.is_worth_waiting(job.tokens, is_repeatable):
+            self._readings[job] = prefixes.open(job.tokens, job.forks, is_repeatable, afresh=job.scores_prompt)
+            if not job.reply.tokens:
+                job.reply.stats.cached_tokens = self._readings[job].fed
 
     def _release(self, job: Job, keep: bool) -> None:
         if reading := self._readings.pop(job, None):
@@ -272,10 +275,10 @@ class Engine:
             self._runner.drafter.release(job)
 
     def _unfed(self, job: Job) -> int:
-        return len(job.tokens) - (self._readings[job].fed if job in self._readings else -1)
+        return len(job.tokens) - self._readings[job].fed
 
     def _is_replying(self, job: Job) -> bool:
-        return bool(job.reply.tokens) and self._unfed(job) <= 1 and self._is_in_class(job, 0)
+        return bool(job.reply.tokens) and job in self._readings and self._unfed(job) <= 1 and self._is_in_class(job, 0)
 
     def _is_in_class(self, job: Job, more: int) -> bool:
         return self.network.length_class(len(job.tokens) + more) == self._readings[job].cache.length_class

@@ -8,6 +8,7 @@ from typing import Any
 
 from mlx_run.app.library.resolve import Ref, resolve
 from mlx_run.app.system import memory
+from mlx_run.app.system.planning import fitted
 from mlx_run.app.text.loading import has_template
 from mlx_run.archs.load.blueprint import Blueprint, family_name, plan
 from mlx_run.archs.ops.devices import choose_ops, dtype_name
@@ -51,6 +52,7 @@ class Summary:
 def summarise(ref: Ref, *, dtype: str | None = None, quantize: int | None = None) -> Summary:
     checkpoint, ops = resolve(ref, download=False).open(), choose_ops(dtype)
     blueprint = plan(checkpoint, ops, quantize)
+    blueprint = fitted(blueprint, memory.memory_limit(), blueprint.context_length)
     settings = asdict(blueprint.config) if isinstance(blueprint, Blueprint) else checkpoint.metadata
     return Summary(
         family=family_name(checkpoint),
@@ -61,7 +63,9 @@ def summarise(ref: Ref, *, dtype: str | None = None, quantize: int | None = None
         weight_bytes=blueprint.weight_bytes,
         context_length=blueprint.context_length,
         settings={name: value for name, value in settings.items() if value is not None},
-        tensor_types=_tensor_types(checkpoint, Planner(ops, quantize)),
+        tensor_types=_tensor_types(
+            checkpoint, Planner(ops, quantize, isinstance(blueprint, Blueprint) and blueprint.compact)
+        ),
         cache_bytes=blueprint.cache_bytes,
     )
 

@@ -31,10 +31,10 @@ class Measure:
 class PassCosts:
     """How long this model takes on this machine to check guesses."""
 
-    def __init__(self) -> None:
-        self.extra = [0.1 * length for length in range(MAX_DRAFTED + 1)]
+    def __init__(self, replies: int) -> None:
+        self.extra = [0.1 * length / replies**0.5 for length in range(MAX_DRAFTED + 1)]
         """What so many guesses add to a pass."""
-        self.longest = 1
+        self.longest = replies
         """Costs are not guessed far past those that are known."""
         self._measures: dict[int, Measure] = {}
         self._plain: deque[float] = deque(maxlen=3)

@@ -1,6 +1,5 @@
 """Choosing a source for each pass, and how far to trust it, by the tokens to be expected for the time."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -33,25 +32,28 @@ class Proposal:
 class Books:
     """All that has been measured with a certain number of replies running."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self.costs, self.accounts = PassCosts(), {source: Account(source.cost) for source in sources}
+    def __init__(self, sources: Sequence[Source], replies: int) -> None:
+        self.costs, self.accounts = PassCosts(replies), {source: Account(source.cost / replies) for source in sources}
 
 
 class Drafter:
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
-        self._shelf: dict[int, Books] = defaultdict(lambda: Books(sources))
+        self._shelf = {replies: Books(sources, replies) for replies in range(1, MOST_REPLIES + 1)}
         self._jobs: set[Job] = set()
         self._books, self._is_timed = self._shelf[1], True
         self._out_of_memory: set[tuple[Source, Job]] = set()
 
     def choose(self, running: Running, is_timed: bool) -> Proposal | None:
         """The source that promises most, if any beats a plain pass. Unless `is_timed`, no clock has a say."""
+        if len(running) > MOST_REPLIES:
+            self._jobs = set()
+            return None
         if running.keys() != self._jobs:
             self._jobs, self._is_timed = set(running), is_timed
-            self._books = self._shelf[len(running)] if is_timed else Books(self._sources)
+            self._books = self._shelf[len(running)] if is_timed else Books(self._sources, len(running))
             self._books.costs.restart()
-        if len(running) > MOST_REPLIES or (is_timed and self._books.costs.needs_plain_pass):
+        if is_timed and self._books.costs.needs_plain_pass:
             return None
         best, best_gain = None, LEAST_GAIN
         for source, account in self._books.accounts.items():

@@ -1,6 +1,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from support.tiny import TOKENS, write_tiny
 
@@ -163,3 +164,20 @@ def test_defaults_come_from_the_model(tmp_path):
 def test_bad_input_is_named(tmp_path, prompt, options, cause):
     with pytest.raises(InputError, match=cause):
         mlx_run.load(write_tiny(tmp_path)).generate(prompt, **options)
+
+
+@pytest.mark.parametrize("limit", [0, 2])
+def test_the_prompt_gets_the_log_probabilities_of_its_logits_even_if_it_was_cached(load, prompt, limit):
+    model, ids = load(), prompt[:140]
+    model.generate(ids, max_tokens=1)
+    other = model.stream(prompt[200:205], **ENDLESS)
+    reply = model.generate(ids, prompt_logprobs=2, max_tokens=limit, **ENDLESS)
+    logits = np.array(model.logits(ids))[:-1]
+    expected = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    assert [each.token for each in reply.prompt_logprobs] == ids[1:]
+    assert [each.top[0][0] for each in reply.prompt_logprobs] == expected.argmax(axis=1).tolist()
+    np.testing.assert_allclose(
+        [each.logprob for each in reply.prompt_logprobs], expected[range(139), ids[1:]], atol=2e-4
+    )
+    assert reply.tokens == model.generate(ids, max_tokens=limit, **ENDLESS).tokens
+    assert other.poll()

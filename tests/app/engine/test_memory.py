@@ -2,13 +2,17 @@
 
 from types import SimpleNamespace
 
+import gguf
 import mlx.core as mx
+import numpy as np
 import pytest
-from support.tiny import write_tiny
+from mlx.utils import tree_flatten
+from support.tiny import COMMON, FAMILY_NAMES, finish_gguf, gguf_writer, wanted_tensors, write_tiny
 
 import mlx_run
 from mlx_run.app.library.summary import summarise
 from mlx_run.app.system import memory
+from mlx_run.archs.ops.plain import Ops
 from mlx_run.errors import MemoryLimitError
 
 
@@ -55,3 +59,33 @@ def test_a_cache_that_would_not_fit_is_refused_and_a_smaller_one_is_not(mac, tmp
     with pytest.raises(MemoryLimitError, match=r"700 tokens.*about 232 tokens would fit"):
         model.generate(prompt)
     assert model.generate(prompt[:232], max_tokens=1, ignore_eos=True).tokens
+
+
+def test_the_narrow_forms_are_taken_only_when_the_model_fits_no_other_way(mac, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_RUN_KERNELS", "mlx")
+    monkeypatch.setattr(Ops, "slowdown", lambda ops, form: 1.1)
+    values = COMMON | {"model_type": "llama", "hidden_size": 256, "intermediate_size": 256}
+    config, shapes = wanted_tensors("llama", values, True)
+    writer, q4_k = gguf_writer(path := tmp_path / "model.gguf", "llama", config), gguf.GGMLQuantizationType.Q4_K
+    for name, shape in shapes.items():
+        if len(shape) == 1:
+            writer.add_tensor(name, np.ones(shape, np.float32))
+        else:
+            writer.add_tensor(name, np.zeros((shape[0], 144), np.uint8), raw_dtype=q4_k)
+    finish_gguf(writer)
+    roomy = summarise(path)
+    mac.working_set = roomy.needed_bytes
+    assert mlx_run.load(path).weight_bytes == roomy.weight_bytes
+    mac.working_set -= 1
+    assert mlx_run.load(path).weight_bytes == summarise(path).weight_bytes < 0.95 * roomy.weight_bytes
+
+
+@pytest.mark.parametrize("family", FAMILY_NAMES)
+def test_the_estimate_of_a_cache_is_within_five_per_cent_of_its_arrays(tmp_path, prompt, family):
+    path = write_tiny(tmp_path, family)
+    model = mlx_run.load(path)
+    stream = model.stream(prompt, max_tokens=3, ignore_eos=True, draft=False)
+    next(stream), next(stream)
+    arrays = tree_flatten(stream._engine._readings[stream._job].cache.arrays())
+    assert summarise(path).cache_bytes(702) == pytest.approx(sum(array.nbytes for _, array in arrays), rel=0.05)
+    assert model.cache_bytes >= summarise(path).cache_bytes(702) * 0.95

@@ -1,0 +1,81 @@
+"""Drafts from a small model and from a multi-token head leave a reply as it was, and shorten it in passes."""
+
+import json
+
+import numpy as np
+import pytest
+from support.drafts import untimed
+from support.tiny import FAMILY_NAMES, write_tiny
+
+import mlx_run
+from mlx_run.app.engine.drafting.models import ModelSource
+from mlx_run.errors import InputError, MemoryLimitError
+
+SEEDED = {"seed": 2, "max_tokens": 30, "ignore_eos": True}
+SCHEMA = {"type": "array", "items": {"enum": ["red", "green", "blue"]}, "minItems": 30}
+
+
+def blurred(tensors):
+    random = np.random.default_rng(1)
+    for values in tensors.values():
+        values *= 1 + random.standard_normal(values.shape, np.float32) / 20
+
+
+@pytest.fixture(params=["", "mlx"])
+def pair(request, tmp_path, monkeypatch):
+    """A model whose draft model is a blurred copy of it."""
+    monkeypatch.setenv("MLX_RUN_KERNELS", request.param)
+
+    def pair(family="llama", **settings):
+        small = write_tiny(tmp_path / "small", family, edit=blurred, **settings)
+        return untimed(mlx_run.load(write_tiny(tmp_path / "large", family), "float32", draft_model=small))
+
+    return pair
+
+
+@pytest.mark.parametrize("family", [each for each in ("phi3", "qwen35", "gemma4") if each in FAMILY_NAMES])
+def test_a_draft_model_changes_no_token_of_any_turn(pair, prompt, family):
+    model, ids = pair(family), prompt[:45]
+    for options in ({"temperature": 0}, {"temperature": 1, "repetition_penalty": 1.2}):
+        reply = model.generate(ids, **SEEDED | options)
+        assert reply.tokens == model.generate(ids, draft=False, **SEEDED | options).tokens
+        assert reply.stats.drafted_tokens >= 10
+        ids = ids + reply.tokens[:20] + prompt[100:110]
+
+
+def test_a_few_replies_draft_together(pair, prompt):
+    model, prompts = pair(), [prompt[:5], prompt[10:40], prompt[50:60]]
+    replies = [stream.finish() for stream in [model.stream(ids, **SEEDED) for ids in prompts]]
+    assert [each.tokens for each in replies] == [model.generate(ids, draft=False, **SEEDED).tokens for ids in prompts]
+    assert min(each.stats.drafted_tokens for each in replies) >= 5
+
+
+def test_drafts_keep_to_a_schema(pair):
+    model, options = pair(), {"schema": SCHEMA, "seed": 1, "max_tokens": 40}
+    reply = model.generate("colours:", **options)
+    assert reply.tokens == model.generate("colours:", draft=False, **options).tokens
+    assert reply.stats.drafted_tokens >= 20
+
+
+@pytest.mark.parametrize("settings", [{"vocab_size": 288}, {"max_position_embeddings": 20}])
+def test_a_draft_model_may_pad_its_vocabulary_or_have_a_shorter_context(pair, prompt, settings):
+    model = pair(**settings)
+    assert model.generate(prompt[:9], **SEEDED).tokens == model.generate(prompt[:9], draft=False, **SEEDED).tokens
+
+
+def test_a_reply_does_without_a_draft_model_whose_cache_does_not_fit(pair, prompt, monkeypatch):
+    def refuse(source, job):
+        raise MemoryLimitError
+
+    monkeypatch.setattr(ModelSource, "catch_up", refuse)
+    assert len(pair().generate(prompt[:20], **SEEDED).tokens) == 30
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(tmp_path):
+    file = write_tiny(tmp_path / "small") / "tokenizer.json"
+    content = json.loads(file.read_text())
+    vocabulary = content["model"]["vocab"]
+    vocabulary |= {token: 261 + 6 - id for token, id in vocabulary.items() if 6 <= id <= 261}
+    file.write_text(json.dumps(content))
+    with pytest.raises(InputError, match="vocabulary differs"):
+        mlx_run.load(write_tiny(tmp_path / "large"), draft_model=file.parent)
