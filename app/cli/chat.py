@@ -2,14 +2,25 @@
 
 import sys
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from mlx_run.app.cli.options import Loading, NoThinkOption, Sampling, StatsOption, SystemOption, with_groups
+from mlx_run.app.cli.options import (
+    Loading,
+    NoThinkOption,
+    Sampling,
+    StatsOption,
+    SystemOption,
+    complete_model,
+    with_groups,
+)
 from mlx_run.app.console.output import has_keyboard
 from mlx_run.app.system.plaintext import argument_text
 from mlx_run.errors import InputError
+
+if TYPE_CHECKING:
+    from mlx_run.app.api.model import Model
 
 
 @with_groups
@@ -32,25 +43,25 @@ def chat(
         raise InputError('The chat needs a terminal: for pipes and scripts, use `mlx-run "text"`.')
     from rich.console import Console
 
-    from mlx_run.app.chat.conversation import Conversation
+    from mlx_run.app.chat.chat import Chat
+    from mlx_run.app.chat.defaults import new_conversation, own_model
     from mlx_run.app.chat.store import History
-    from mlx_run.app.library.resolve import local_path
-    from mlx_run.app.terminal.chat import Chat
     from mlx_run.app.terminal.loop import converse
+    from mlx_run.app.terminal.session import Session
 
-    history = History()
-    if latest:
-        resume = next((listing.id for listing in history.listings(limit=1)), None)
-        if resume is None:
-            raise InputError("There is no conversation to continue yet: `mlx-run chat` starts one.")
-    conversation = Conversation() if resume is None else history.get(resume)
-    if loading.ref is None and conversation.model:
-        if conversation.model.startswith("/") and not local_path(conversation.model):
-            raise InputError(f"This conversation's model, {conversation.model}, is gone: name one with -m.")
-        loading = replace(loading, model=conversation.model)
-    session = Chat(Console(), history, conversation, loading, stats=stats)
-    session.change(
+    conversation = History().latest() if latest else new_conversation() if resume is None else History().get(resume)
+    if conversation is None:
+        raise InputError("There is no conversation to continue yet: `mlx-run chat` starts one.")
+    if loading.ref is None:
+        loading = replace(loading, model=own_model(conversation))
+    window = Chat(conversation)
+    window.change(
         system=conversation.system if system is None else argument_text(system, "The system prompt"),
-        options=conversation.options | sampling.options() | ({"think": False} if no_think else {}),
+        options=sampling.options() | ({"think": False} if no_think else {}),
     )
-    converse(session)
+
+    def load(ref: str | None) -> "Model":
+        # -q, -c and --force were chosen for the first model.
+        return (loading if ref is None else Loading(ref, dtype=loading.dtype)).load()
+
+    converse(Session(Console(), window, load, complete_model, stats=stats))

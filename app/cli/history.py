@@ -67,15 +67,15 @@ def show(conversation_id: IdArgument) -> None:
     lines = [conversation.title, f"{conversation.model}, {_when(conversation.updated)}"]
     lines += [f"System prompt: {conversation.system}"] * bool(conversation.system)
     console.print(Text(printable("\n".join(lines)) + "\n", "dim"))
-    print_messages(console, conversation.messages)
+    print_messages(console, conversation, conversation.messages)
 
 
 @history.command()
 def export(ids: IdsArgument = None, every: AllOption = False, as_json: JsonOption = False) -> None:
-    """Print conversations as Markdown, or as JSON with all that is stored."""
+    """Print conversations as Markdown, or as JSON with every version."""
     from mlx_run.app.chat import export
 
-    document = (export.as_json if as_json else export.as_markdown)(map(_store().get, _chosen(ids, every)))
+    document = (export.as_json if as_json else export.as_markdown)(_store().get_many(_chosen(ids, every)))
     print(printable(document) if sys.stdout.isatty() else document, end="")
 
 
@@ -84,7 +84,12 @@ def rename(
     conversation_id: IdArgument, title: Annotated[list[str], Argument(metavar="TITLE", help="The new title.")]
 ) -> None:
     """Give a conversation a new title."""
-    _store().update(conversation_id, title=argument_text(" ".join(title), "The title"))
+    from mlx_run.app.chat.chat import Chat
+
+    chat = Chat(_store().get(conversation_id))
+    chat.rename(argument_text(" ".join(title), "The title"))
+    if chat.problem:
+        raise chat.problem
 
 
 @history.command()

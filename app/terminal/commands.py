@@ -14,22 +14,19 @@ from prompt_toolkit.document import Document
 from rich.table import Table
 from rich.text import Text
 
-from mlx_run.app.chat.conversation import Attachment
-from mlx_run.app.cli.options import complete_model
+from mlx_run.app.chat.conversation import Attachment, title_for
+from mlx_run.app.chat.defaults import set_defaults
 from mlx_run.app.console.replies import describe_stats
-from mlx_run.app.exchange.options import Options
+from mlx_run.app.exchange.options import NAMES, SETTINGS, read_options
 from mlx_run.app.library.resolve import local_path
 from mlx_run.app.system.plaintext import read_text_file
-from mlx_run.app.terminal.chat import Chat
+from mlx_run.app.terminal.session import Session
 from mlx_run.errors import InputError
 
 _COMMAND = re.compile(r"/([a-z]*|\?)(?:\s+(.*))?", re.DOTALL)
 _ALIASES = {"": "help", "?": "help", "bye": "exit", "quit": "exit", "clear": "new"}
-_SETTINGS = (
-    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("max_tokens", "seed", "stop", "think", "draft"),
-)
-_SETTING_ALIASES = {"temp": "temperature", "repeat_penalty": "repetition_penalty"}
+_SWITCHES = ("think", *(name for name, option in SETTINGS.items() if option.values.kind is bool))
+_SETTINGS = (*SETTINGS, "think")
 _KEYS = {
     "Enter": "Send",
     "Ctrl-J, \\ Enter": "Start a new line; a paste keeps its own",
@@ -41,21 +38,21 @@ _KEYS = {
 
 @dataclass(frozen=True)
 class _Command:
-    run: Callable[[Chat, str], None]
+    run: Callable[[Session, str], None]
     summary: str
     argument: str = ""
-    choices: Callable[[str], Iterable[str]] = lambda _: ()
+    choices: Callable[[Session, str], Iterable[str]] = lambda *_: ()
 
 
-def is_command(line: str) -> bool:
-    return bool(_COMMAND.fullmatch(line.rstrip()))
+def holds_a_message(line: str) -> bool:
+    return line.startswith("/edit ") or not _COMMAND.fullmatch(line.rstrip())
 
 
-def obey(chat: Chat, line: str) -> None:
+def obey(session: Session, line: str) -> None:
     """Run a command, or send anything else, such as `/etc/hosts is what?`. Raises EOFError to leave."""
     match = _COMMAND.fullmatch(line.rstrip())
     if not match:
-        chat.send(line.strip("\n"))
+        session.send(line.strip("\n"))
         return
     name, argument = _ALIASES.get(match[1], match[1]), match[2] or ""
     if len(begun := [each for each in _COMMANDS if each.startswith(name)]) == 1:
@@ -67,10 +64,13 @@ def obey(chat: Chat, line: str) -> None:
         raise InputError(f"/{name} is not a command: {way_on} A space before it sends it as text.")
     if argument and not _COMMANDS[name].argument:
         raise InputError(f"/{name} takes nothing after it.")
-    _COMMANDS[name].run(chat, argument)
+    _COMMANDS[name].run(session, argument)
 
 
 class CommandCompleter(Completer):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
         match = _COMMAND.fullmatch(document.text_before_cursor)
         if not match:
@@ -81,46 +81,101 @@ class CommandCompleter(Completer):
                 if each.startswith(name):
                     yield Completion(f"/{each}", -len(name) - 1, display_meta=command.summary)
         elif name in _COMMANDS:
-            for choice in _COMMANDS[name].choices(argument):
+            for choice in _COMMANDS[name].choices(self._session, argument):
                 yield Completion(choice, -len(argument), display=choice[argument.rfind("/") + 1 :])
 
 
-def _print_columns(chat: Chat, rows: dict[str, str]) -> None:
+def _print_columns(session: Session, rows: dict[str, str]) -> None:
     table = Table.grid(padding=(0, 3))
     for name, value in rows.items():
         table.add_row(Text(name), Text(value, "dim"))
-    chat.console.print(table, "")
+    session.console.print(table, "")
 
 
-def _help(chat: Chat, _: str) -> None:
+def _help(session: Session, _: str) -> None:
     commands = {f"/{name} {command.argument}": command.summary for name, command in _COMMANDS.items()}
-    _print_columns(chat, commands | {"": ""} | _KEYS)
+    _print_columns(session, commands | {"": ""} | _KEYS)
 
 
-def _new(chat: Chat, _: str) -> None:
-    chat.start_new()
-    chat.say("New conversation.")
+def _new(session: Session, _: str) -> None:
+    session.start_new()
+    session.attachments = []
+    session.say("New conversation.")
 
 
-def _system(chat: Chat, text: str) -> None:
+def _edit(session: Session, text: str) -> None:
     if text:
-        chat.change(system="" if text == "none" else text)
-    chat.say(f"System prompt: {chat.conversation.system or 'none'}")
-
-
-def _model(chat: Chat, ref: str) -> None:
-    if ref:
-        chat.switch_model(" ".join(_paths(ref)))
-    chat.say(f"Model: {chat.model.name}, with a context of {chat.model.context_length:,} tokens.")
-
-
-def _file(chat: Chat, argument: str) -> None:
-    if argument == "none":
-        chat.attachments = []
+        session.answer(session.chat.edit(text))
     else:
-        chat.attachments += [Attachment(path.rpartition("/")[2], read_text_file(path)) for path in _paths(argument)]
-    files = ", ".join(f"{file.name} ({len(file.text):,} characters)" for file in chat.attachments)
-    chat.say(f"Your next message will include {files}. /file none drops them." if files else "No file is attached.")
+        session.draft = f"/edit {session.chat.question().content}"
+
+
+def _undo(session: Session, _: str) -> None:
+    session.say(f'Took back "{title_for(session.chat.undo())}" and what followed. /redo brings it back.')
+
+
+def _redo(session: Session, _: str) -> None:
+    before = session.conversation
+    if not before.children(before.tip):
+        raise InputError("There is nothing to bring back.")
+    session.chat.show(before.tip)
+    session.recap(session.conversation.messages[len(before.messages) :])
+
+
+def _version(session: Session, argument: str) -> None:
+    conversation = session.conversation
+    forks = {
+        str(place): versions
+        for place, message in enumerate(conversation.messages, 1)
+        if len(versions := conversation.children(message.parent)) > 1
+    }
+    if not forks:
+        raise InputError("No message that is shown has another version: /retry and /edit make one.")
+    if not argument:
+        shown = {message.id for message in conversation.messages}
+        rows = {
+            f"{'>' if each.id in shown else ' '} {place}.{number}": title_for(each) if each.full_text else ""
+            for place, versions in forks.items()
+            for number, each in enumerate(versions, 1)
+        }
+        _print_columns(session, rows)
+        session.say(f"/version {max(forks, key=int)}.1 goes to one. For the last message here, /version 1 will do.")
+        return
+    place, _, number = argument.rpartition(".")
+    place = place or max(forks, key=int)
+    choices = {str(at): each for at, each in enumerate(forks.get(place, ()), 1)}
+    if number not in choices:
+        raise InputError(f"There is no version {argument}: /version lists them.")
+    session.chat.show(choices[number].id)
+    session.recap(session.conversation.messages[int(place) - 1 :])
+
+
+def _default(session: Session, _: str) -> None:
+    system, temperature = session.conversation.system, session.conversation.options.get("temperature")
+    set_defaults(system, temperature)
+    described = "the model's own temperature" if temperature is None else f"a temperature of {temperature}"
+    session.say(f"New chats will start with {'this' if system else 'no'} system prompt and {described}.")
+
+
+def _system(session: Session, text: str) -> None:
+    if text:
+        session.chat.change(system="" if text == "none" else text)
+    session.say(f"System prompt: {session.conversation.system or 'none'}")
+
+
+def _model(session: Session, ref: str) -> None:
+    if ref:
+        session.switch_model(" ".join(_paths(ref)))
+    session.say(f"Model: {session.model.name}, with a context of {session.model.context_length:,} tokens.")
+
+
+def _file(session: Session, argument: str) -> None:
+    if argument == "none":
+        session.attachments = []
+    else:
+        session.attachments += [Attachment(path.rpartition("/")[2], read_text_file(path)) for path in _paths(argument)]
+    files = ", ".join(f"{file.name} ({len(file.text):,} characters)" for file in session.attachments)
+    session.say(f"Your next message will include {files}. /file none drops them." if files else "No file is attached.")
 
 
 def _paths(argument: str) -> list[str]:
@@ -131,25 +186,28 @@ def _paths(argument: str) -> list[str]:
     return [argument]
 
 
-def _complete_path(typed: str) -> Iterator[str]:
+def _complete_path(_: Session, typed: str) -> Iterator[str]:
     for path in PathCompleter(expanduser=True).get_completions(Document(typed), CompleteEvent()):
         yield typed + path.text + "/" * path.display_text.endswith("/")
 
 
-def _set(chat: Chat, argument: str) -> None:
+def _complete_model(session: Session, typed: str) -> Iterable[str]:
+    return _complete_path(session, typed) if typed.startswith(("/", "~", ".")) else session.complete_model(typed)
+
+
+def _set(session: Session, argument: str) -> None:
     name, _, value = re.sub(r"\s*=\s*|\s+", " ", argument, count=1).partition(" ")
     name = name.lstrip("-").replace("-", "_")
-    name = _SETTING_ALIASES.get(name, name)
+    name = NAMES.get(name, name)
     if name and name not in _SETTINGS:
         raise InputError(f"There is no setting called {name}: /set lists them.")
     if value:
-        options = {key: old for key, old in chat.conversation.options.items() if key != name}
-        chat.change(options=options if value == "default" else options | {name: _setting(name, value)})
-    _print_columns(chat, {each: _describe_setting(chat, each) for each in ([name] if name else _SETTINGS)})
+        session.chat.change(options={name: None if value == "default" else _setting(name, value)})
+    _print_columns(session, {each: _describe_setting(session, each) for each in ([name] if name else _SETTINGS)})
 
 
 def _setting(name: str, text: str) -> Any:
-    if name in ("think", "draft"):
+    if name in _SWITCHES:
         if text not in ("on", "off"):
             raise InputError(f"{name} is on, off or default.")
         return text == "on"
@@ -158,49 +216,48 @@ def _setting(name: str, text: str) -> Any:
         value = json.loads(re.sub(r"^\.", "0.", text))
     if value is None or (name == "stop" and not isinstance(value, str | list)):
         value = text
-    Options().merged(**{name: value})
-    return value
+    return read_options({name: value}).get(name)
 
 
-def _describe_setting(chat: Chat, name: str) -> str:
-    options = chat.conversation.options
-    value = options.get(name, getattr(chat.model.defaults, name, None))
+def _describe_setting(session: Session, name: str) -> str:
+    options = session.conversation.options
+    value = options.get(name, getattr(session.model.defaults, name, None))
     if value in (None, ()):
         return "default"
     shown = ("on" if value else "off") if isinstance(value, bool) else json.dumps(value)
     return shown if name in options else f"{shown} (default)"
 
 
-def _stats(chat: Chat, _: str) -> None:
-    stats = next((message.stats for message in reversed(chat.conversation.messages) if message.stats), None)
+def _stats(session: Session, _: str) -> None:
+    stats = next((message.stats for message in reversed(session.conversation.messages) if message.stats), None)
     if stats is None:
         raise InputError("There are no figures until there is a reply.")
-    used = f"Context: {stats.prompt_tokens + stats.reply_tokens:,} of {chat.model.context_length:,} tokens."
-    chat.say(f"{describe_stats(stats)} {used}".replace(". ", ".\n"))
+    used = f"Context: {stats.prompt_tokens + stats.reply_tokens:,} of {session.model.context_length:,} tokens."
+    session.say(f"{describe_stats(stats)} {used}".replace(". ", ".\n"))
 
 
-def _exit(chat: Chat, _: str) -> None:
+def _exit(session: Session, _: str) -> None:
     raise EOFError
 
 
 _COMMANDS = {
     "help": _Command(_help, "Show the commands and keys"),
     "new": _Command(_new, "Start a new conversation with the same settings"),
-    "retry": _Command(lambda chat, _: chat.retry(), "Answer the last message again"),
+    "retry": _Command(lambda session, _: session.answer(session.chat.retry()), "Get another version of the reply"),
+    "edit": _Command(_edit, "Reword your last message, as a new version", "[TEXT]"),
+    "undo": _Command(_undo, "Take back your last message and its reply"),
+    "redo": _Command(_redo, "Bring back what was taken back"),
+    "version": _Command(_version, "List the versions, or go to one", "[N]"),
     "system": _Command(_system, "Show or set the system prompt", "[TEXT|none]"),
-    "model": _Command(
-        _model,
-        "Show or switch the model",
-        "[MODEL]",
-        lambda typed: _complete_path(typed) if typed.startswith(("/", "~", ".")) else complete_model(typed),
-    ),
+    "model": _Command(_model, "Show or switch the model", "[MODEL]", _complete_model),
     "file": _Command(_file, "Attach text files to the next message", "[PATH...|none]", _complete_path),
     "set": _Command(
         _set,
         "Show or change settings, as in /set temp 0.2",
         "[NAME VALUE]",
-        lambda typed: [name for name in _SETTINGS if name.startswith(typed)],
+        lambda _, typed: [name for name in _SETTINGS if name.startswith(typed)],
     ),
+    "default": _Command(_default, "Start new chats with this system prompt and temperature"),
     "stats": _Command(_stats, "Show the last reply's speed, and the context used"),
     "exit": _Command(_exit, "Leave"),
 }

@@ -1,5 +1,6 @@
 """Reading what the user types."""
 
+import asyncio
 import signal
 import sys
 import termios
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.application import get_app
+from prompt_toolkit.application import get_app, run_in_terminal
 from prompt_toolkit.completion import Completer
 from prompt_toolkit.filters import Condition, is_searching
 from prompt_toolkit.history import InMemoryHistory
@@ -16,6 +17,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from mlx_run.app.terminal.transcript import PROMPT
 
 _INPUT_FLAGS, _LOCAL_FLAGS = 0, 3
+_NEWS_SECONDS = 1.0
 
 
 class Keyboard:
@@ -33,10 +35,20 @@ class Keyboard:
             enable_suspend=True,
         )
 
-    def read(self, draft: str = "") -> str:
-        """Raises EOFError at Ctrl-D and KeyboardInterrupt at Ctrl-C."""
+    def read(self, draft: str, has_news: Callable[[], bool], tell_news: Callable[[], None]) -> str:
+        """Raises EOFError at Ctrl-D and KeyboardInterrupt at Ctrl-C. Meanwhile, news is told above the prompt."""
+
+        async def watch() -> None:
+            while True:
+                await asyncio.sleep(_NEWS_SECONDS)
+                if has_news():
+                    await run_in_terminal(tell_news)
+
+        def start_watching() -> None:
+            self._session.app.create_background_task(watch())
+
         try:
-            return self._session.prompt(default=draft)
+            return self._session.prompt(default=draft, pre_run=start_watching)
         finally:
             _silence()  # again, since a shell resets the terminal at Ctrl-Z
             self._mark_pastes(True)

@@ -1,55 +1,64 @@
 """The chat from its greeting to its last line."""
 
+import signal
+import sys
+
 from mlx_run.app.chat.conversation import UNSAVED
 from mlx_run.app.system.plaintext import argument_text
-from mlx_run.app.terminal.chat import Chat
-from mlx_run.app.terminal.commands import CommandCompleter, is_command, obey
+from mlx_run.app.terminal.commands import CommandCompleter, holds_a_message, obey
 from mlx_run.app.terminal.keyboard import Keyboard
-from mlx_run.app.terminal.transcript import print_messages
+from mlx_run.app.terminal.session import Session
 from mlx_run.errors import Error
 
 _RECALLED, _LONGEST_RECALLED = 1000, 2000
-_RECAP_MESSAGES, _RECAP_QUESTION_LINES = 4, 6
 
 
-def converse(chat: Chat) -> None:
+def converse(session: Session) -> None:
     # Recalled from the conversations, not from a file of its own, so that deleting one leaves no copy behind.
-    earlier = [text for text in chat.history.recent_questions(_RECALLED) if len(text) <= _LONGEST_RECALLED]
-    keyboard = Keyboard(CommandCompleter(), earlier[::-1])
+    earlier = [text for text in session.chat.history.recent_questions(_RECALLED) if len(text) <= _LONGEST_RECALLED]
+    keyboard = Keyboard(CommandCompleter(session), earlier[::-1])
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # so that the reply is saved to its last word
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
     with keyboard.held():
-        _greet(chat)
-        draft: str | None = ""
-        while draft is not None:
-            draft = _turn(chat, keyboard, draft)
-    if chat.conversation.id != UNSAVED:
-        chat.say(f"To go on: mlx-run chat --resume {chat.conversation.id}")
+        _greet(session)
+        while _step(session, keyboard):
+            session.settle()
+    session.chat.save()
+    if session.chat.problem:
+        session.say(f"The last messages are not saved. {session.chat.problem}", "red")
+    if session.conversation.id != UNSAVED:
+        session.say(f"To go on: mlx-run chat --resume {session.conversation.id}")
 
 
-def _greet(chat: Chat) -> None:
-    chat.say(f"Chatting with {chat.model.name}. /help lists the commands; Ctrl-D leaves.")
-    messages = chat.conversation.messages
-    if messages:
-        shown = messages[-_RECAP_MESSAGES:]
-        part = f" (the last {len(shown)} of {len(messages)} messages)" if len(shown) < len(messages) else ""
-        chat.say(f"Conversation {chat.conversation.id}: {chat.conversation.title}{part}")
-        print_messages(chat.console, shown, question_lines=_RECAP_QUESTION_LINES)
-        if messages[-1].role == "user":
-            chat.say("That message has no reply. /retry asks again.")
+def _greet(session: Session) -> None:
+    session.say(f"Chatting with {session.model.name}. /help lists the commands; Ctrl-D leaves.")
+    conversation = session.conversation
+    if conversation.messages:
+        session.say(f"Conversation {conversation.id}: {conversation.title}")
+        session.recap(conversation.messages)
+        if conversation.messages[-1].role == "user":
+            session.say("That message has no reply. /retry asks again.")
+    elif conversation.system:
+        session.say(f"System prompt: {conversation.system}")
+    session.settle()
 
 
-def _turn(chat: Chat, keyboard: Keyboard, draft: str) -> str | None:
-    """Read and obey one line. Returns the text for the next prompt, or None to leave."""
-    line = ""
+def _step(session: Session, keyboard: Keyboard) -> bool:
+    """Read and obey one line. Returns whether to go on."""
+    line, draft, session.draft = "", session.draft, ""
     try:
-        line = keyboard.read(draft)
-        chat.console.line()
-        obey(chat, argument_text(line, "What you typed"))
+        line = keyboard.read(draft, session.has_news, session.tell_news)
+        session.console.line()
+        obey(session, argument_text(line, "What you typed"))
     except EOFError:
-        return None
+        return False
     except KeyboardInterrupt:
-        chat.say("Stopped." if line else "Ctrl-D leaves.")
+        session.say("Stopped." if line else "Ctrl-D leaves.")
     except Error as error:
-        chat.say(str(error), "red")
+        session.say(str(error), "red")
     else:
-        return ""
-    return "" if is_command(line) else line
+        return True
+    session.draft = line if holds_a_message(line) else ""
+    if session.chat.deleted:
+        session.tell_news()
+    return True

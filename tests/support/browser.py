@@ -3,7 +3,7 @@
 import shutil
 from contextlib import contextmanager
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 PANEL = {"width": 420, "height": 600}
 WINDOW = {"width": 1100, "height": 720}
@@ -32,3 +32,24 @@ def running_chromium():
 def send(page, text):
     page.get_by_role("textbox", name="Message", exact=True).fill(text)
     page.keyboard.press("Enter")
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def exchange(page, puppet, question, answer):
+    send(page, question)
+    puppet.asked().say(answer).end()
+    expect(page.locator(".assistant:last-child:not([aria-busy])")).to_contain_text(answer)
+
+
+def transcript(page):
+    """The text of the finished messages."""
+    return page.locator(".bubble p, .assistant:not([aria-busy]) > .markdown")
+
+
+def open_saved(page, conversation_id=1):
+    page.evaluate("(id) => sessionStorage.setItem('mlx-run.conversation', id)", conversation_id)
+    page.reload()
+    expect(page.locator(".message").first).to_be_attached()

@@ -40,6 +40,7 @@ class PuppetStream:
 
 
 class Puppet:
+    name = "puppet"
     tokenizer = None
     context_length = 4096
     defaults = Options()

@@ -2,39 +2,58 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
-from dataclasses import asdict, replace
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from mlx_run.app.chat.conversation import Attachment, Conversation, Message, title_for
+from mlx_run.app.chat.chat import Chat, Turn
+from mlx_run.app.chat.conversation import ROOT, Attachment, Conversation
+from mlx_run.app.chat.defaults import model_ref, new_conversation, set_defaults
 from mlx_run.app.chat.store import ConversationNotFoundError, History
-from mlx_run.app.server.page.replies import LiveReply, Turn
-from mlx_run.app.server.page.views import conversation_view
+from mlx_run.app.server.page.replies import LiveReply
+from mlx_run.app.server.page.views import OpenChat, settings_view
 from mlx_run.app.server.web.bodies import Body, read_body
+from mlx_run.app.server.work.pool import Target
 from mlx_run.app.server.work.worker import Worker
 from mlx_run.errors import InputError
 
 PAGE_SIZE = 60
+UNDO_SECONDS = 12
+"""The page offers ten, and its request needs a moment."""
+SAVE_AGAIN_SECONDS = 2
+KEPT_OPEN = 8
+DELETED = "This conversation has been deleted in another window."
+
+Result = TypeVar("Result")
+Temperature = Annotated[float, Field(ge=0, le=1e6)] | None
+
+
+class Defaults(Body):
+    system: str = ""
+    temperature: Temperature = None
 
 
 class Settings(Body):
-    system: str = ""
-    temperature: float | None = Field(None, ge=0)
+    """Only what changes, so that a window never undoes another's choice."""
 
-    def options(self, conversation: Conversation) -> dict[str, Any]:
-        """Keeps the options that only the terminal chat can set."""
-        options = conversation.options | {"temperature": self.temperature}
-        return {name: value for name, value in options.items() if value is not None}
+    system: str | None = None
+    options: dict[Literal["temperature"], Temperature] = Field(default_factory=dict)
+
+    def apply(self, chat: Chat) -> None:
+        if changes := self.model_dump(include={"system", "options"}, exclude_defaults=True):
+            chat.change(**changes)
 
 
-class Change(Body):
+class Change(Settings):
     title: str | None = None
-    settings: Settings | None = None
+    show: int | None = None
 
 
 class File(Body):
@@ -43,88 +62,128 @@ class File(Body):
 
 
 class Ask(Settings):
-    """With text or files, a new question. With `replace`, a retry or, with text too, an edit. Else, just a reply."""
+    """A question after the message `after`, a new wording of `edit`, or another reply in place of `retry`."""
 
     model: str = Field(min_length=1)
     conversation: int | None = None
-    replace: int | None = None
+    after: int | None = None
+    edit: int | None = None
+    retry: int | None = None
     text: str = ""
     files: list[File] = Field(default_factory=list)
-
-    def question(self) -> Message | None:
-        parts = [*(str(Attachment(file.name, file.text)) for file in self.files), self.text]
-        content = "\n\n".join(part for part in parts if part.strip())
-        return Message("user", content) if content else None
+    key: str | None = None
+    """A request that is repeated, because its answer was lost, has the same key and asks nothing more."""
 
 
-def _count(request: Request, name: str) -> int:
-    text = request.query_params.get(name, "0")
-    if not (text.isdecimal() and len(text) < 10):
-        raise InputError(f"`{name}` must be a whole number of up to nine digits.")
-    return int(text)
+def _number(text: str | None, name: str, *, signed: bool = True) -> int | None:
+    digits = text and (text.removeprefix("-") if signed else text)
+    if digits is not None and not (digits.isdecimal() and len(digits) < 19):
+        raise InputError(f"`{name}` must be a whole number.")
+    return None if text is None else int(text)
+
+
+def _id(request: Request) -> int:
+    return _number(request.path_params["id"], "id") or 0
+
+
+def _view(opened: OpenChat, request: Request, *, tip: int | None = None) -> Response:
+    query = request.query_params
+    start = _number(query.get("start"), "start", signed=False)
+    return JSONResponse(opened.view(_number(query.get("tip"), "tip") if tip is None else tip, start))
 
 
 class Conversations:
-    """The store is used on other threads: another process may hold its lock, and API clients share this loop."""
+    """Chats are used on a thread of their own: another process may hold the store, and API clients share this loop."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._history = History()
-        self._replies: dict[int, LiveReply] = {}  # The latest of each conversation, while it runs or if it failed.
-        self._saved_as: dict[int, int] = {}  # Where each conversation's last reply went, for a page that asks late.
-        self._contexts: dict[str, int] = {}
+        self._thread = ThreadPoolExecutor(1, "chats")
+        self._open: list[OpenChat] = []
+        self._deleted: dict[int, Conversation] = {}
+        """Gone from the store already, so that no crash can leave one behind."""
+        self._replies_begun_and_ended = 0
         self._changing = asyncio.Lock()
 
     async def index(self, request: Request) -> Response:
-        query, offset = request.query_params.get("query", ""), _count(request, "offset")
-        found = await asyncio.to_thread(self._history.listings, query, limit=PAGE_SIZE + 1, offset=offset)
+        query = request.query_params
+        offset = _number(query.get("offset"), "offset", signed=False) or 0
+        found = await asyncio.to_thread(
+            self._history.listings, query.get("query", ""), limit=PAGE_SIZE + 1, offset=offset
+        )
         return JSONResponse({"conversations": list(map(asdict, found[:PAGE_SIZE])), "more": len(found) > PAGE_SIZE})
 
+    async def state(self, request: Request) -> Response:
+        """What a page asks every second or so. The stamp changes with any conversation."""
+        if request.method == "PUT":
+            await self._run(set_defaults, **dict(await read_body(request, Defaults)))
+        stamp = f"{await self._run(self._history.stamp)} {self._replies_begun_and_ended}"
+        return JSONResponse({"stamp": stamp, "defaults": settings_view(await self._run(new_conversation))})
+
     async def show(self, request: Request) -> Response:
-        reply = self._replies.get(request.path_params["id"])  # First: one that ends during the read is then watched.
-        conversation = await self._get(request.path_params["id"])
-        if reply and reply.error and reply.turn.conversation.messages != conversation.messages:
-            reply = None  # The terminal chat has gone on since the failure.
-        start = _count(request, "start")
-        return JSONResponse(await asyncio.to_thread(conversation_view, conversation, reply, start, self._contexts))
+        def show() -> Response:
+            opened = self._get(_id(request))
+            if match := _number(request.query_params.get("match"), "match"):  # A search found it, in any version.
+                opened.chat.look_at(match)
+                opened.chat.follow()
+                if opened.chat.conversation.tip == match:
+                    return _view(opened, request, tip=opened.chat.conversation.latest_under(match))
+            return _view(opened, request)
+
+        return await self._run(show)
 
     async def change(self, request: Request) -> Response:
         change = await read_body(request, Change)
-        conversation = await self._get(request.path_params["id"])
-        fields: dict[str, Any] = {"title": change.title}
-        if change.settings:
-            fields |= {"system": change.settings.system, "options": change.settings.options(conversation)}
-        changed = await asyncio.to_thread(self._history.update, conversation.id, **fields)
-        return JSONResponse({"title": changed.title})
+
+        def apply() -> Response:
+            opened = self._get(_id(request))
+            change.apply(opened.chat)
+            if change.title is not None:
+                opened.chat.rename(change.title)
+            if change.show is not None:
+                opened.chat.show(change.show)
+            if opened.chat.problem and change.title is not None:
+                raise opened.chat.problem
+            return JSONResponse({"title": opened.chat.conversation.title, "tip": opened.chat.conversation.tip})
+
+        return await self._run(apply)
 
     async def delete(self, request: Request) -> Response:
         async with self._changing:
-            conversation = await self._get(request.path_params["id"])
-            await self._stop(conversation.id)
-            await asyncio.to_thread(self._history.delete, conversation.id)
+            opened = await self._run(self._get, _id(request))
+            if opened.reply:
+                await opened.reply.stop()
+            deleted = await self._run(self._history.take_out, opened.chat.conversation.id)
+            await self._run(self._close, opened)
+        self._deleted[deleted.id] = deleted
+        asyncio.get_running_loop().call_later(UNDO_SECONDS, self._forget, deleted)
+        return JSONResponse({})
+
+    async def undelete(self, request: Request) -> Response:
+        async with self._changing:
+            if (deleted := self._deleted.get(_id(request))) is None:
+                raise HTTPException(404, "It is too late to bring that conversation back.")
+            await self._run(self._history.put_back, deleted)
+            self._forget(deleted)
         return JSONResponse({})
 
     async def ask(self, request: Request) -> Response:
         ask = await read_body(request, Ask)
         async with self._changing:
-            before = Conversation() if ask.conversation is None else await self._get(ask.conversation)
-            earlier = self._replies.get(before.id)
-            if earlier and not earlier.task.done():
-                raise HTTPException(409, "Another window is writing a reply in this chat. Wait for it, or stop it.")
-            turn = await asyncio.to_thread(self._prepare, before, ask)
-            reply = self._replies[turn.conversation.id] = LiveReply(turn, self._worker, self._history)
-            reply.task.add_done_callback(lambda _: self._retire(reply, turn.conversation.id))
-        start = min(turn.keep, len(before.messages))
-        view = conversation_view(turn.conversation, reply, start, self._contexts)
-        return JSONResponse(view | {"follows": before.messages[start - 1].id if start else None})
+            opened = next((each for each in self._open if ask.key and each.asked_with == ask.key), None)
+            if opened is None:
+                opened, turn, model = await self._run(self._prepare, ask)
+                opened.reply, opened.asked_with = LiveReply(turn, model, self._worker, self._thread), ask.key
+                opened.reply.task.add_done_callback(lambda _: self._ended(turn.chat))
+                self._replies_begun_and_ended += 1
+            return await self._run(_view, opened, request, tip=opened.reply and opened.reply.turn.tip)
 
     async def watch(self, request: Request) -> Response:
-        conversation_id = request.path_params["id"]
-        reply = self._replies.get(conversation_id)
+        reply = (await self._run(self._get, _id(request))).reply
 
         async def lines() -> AsyncIterator[str]:
             if reply is None:
-                yield json.dumps({"end": self._saved_as.get(conversation_id, conversation_id)}) + "\n"
+                yield json.dumps({"end": True}) + "\n"
                 return
             async for event in reply.events():
                 yield json.dumps(event) + "\n"
@@ -134,48 +193,82 @@ class Conversations:
         return StreamingResponse(lines(), media_type="application/x-ndjson", headers=headers)
 
     async def stop(self, request: Request) -> Response:
-        await self._stop(request.path_params["id"])
+        if (opened := self._find(_id(request))) and opened.reply:
+            await opened.reply.stop()
         return JSONResponse({})
 
-    async def _stop(self, conversation_id: int) -> None:
-        """Also forgets a reply that failed."""
-        if reply := self._replies.get(conversation_id):
-            await reply.stop()
-            if self._replies.get(conversation_id) is reply:
-                del self._replies[conversation_id]
-
-    def _retire(self, reply: LiveReply, conversation_id: int) -> None:
-        if reply.job:
-            self._contexts[reply.turn.model] = reply.job.context_length
-        if self._replies.get(conversation_id) is reply:
-            del self._replies[conversation_id]
-            self._saved_as[conversation_id] = reply.saved_as
-            if reply.error:
-                self._replies[reply.saved_as] = reply
-
-    async def _get(self, conversation_id: int) -> Conversation:
+    async def _run(self, function: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
         try:
-            return await asyncio.to_thread(self._history.get, conversation_id)
+            return await asyncio.wrap_future(self._thread.submit(function, *arguments, **keywords))
         except ConversationNotFoundError:
-            raise HTTPException(404, "This conversation has been deleted. Start a new chat.") from None
+            raise HTTPException(404, DELETED) from None
 
-    def _prepare(self, conversation: Conversation, ask: Ask) -> Turn:
-        """Saves the settings and a new question, so that nothing that goes wrong later can lose them."""
-        question, ids = ask.question(), [message.id for message in conversation.messages]
-        if ask.replace is not None and ask.replace not in ids:
-            raise HTTPException(409, "That message was changed in another window. Open the conversation again.")
-        keep = len(ids) if ask.replace is None else ids.index(ask.replace)
-        if not (question or (keep and conversation.messages[keep - 1].role == "user")):
-            raise InputError("There is no question to reply to. Write a message.")
+    def _forget(self, deleted: Conversation) -> None:
+        if self._deleted.get(deleted.id) is deleted:
+            del self._deleted[deleted.id]
 
-        main = self._worker.pool.main  # It may have been given as a path, and then the terminal chat needs that.
-        model = str(main.path) if main and main.name == ask.model else ask.model
-        settings: dict[str, Any] = {"model": model, "system": ask.system, "options": ask.options(conversation)}
-        if ids:
-            conversation = self._history.update(conversation.id, **settings)
+    def _ended(self, chat: Chat) -> None:
+        self._replies_begun_and_ended += 1
+        self._save_again(chat)
+
+    def _save_again(self, chat: Chat) -> None:
+        if chat.problem and not chat.deleted:
+            self._thread.submit(chat.save)
+            asyncio.get_running_loop().call_later(SAVE_AGAIN_SECONDS, self._save_again, chat)
+
+    def _find(self, conversation_id: int) -> OpenChat | None:
+        named = (each for each in self._open if conversation_id in (each.chat.conversation.id, each.unsaved_id))
+        return next(named, None) if conversation_id else None
+
+    # The rest runs on the chats' thread.
+
+    def _get(self, conversation_id: int) -> OpenChat:
+        opened = self._find(conversation_id) or OpenChat(Chat(self._history.get(conversation_id), self._history))
+        opened.chat.refresh()
+        if opened.chat.deleted:
+            self._close(opened)
+            raise ConversationNotFoundError
+        return self._keep(opened)
+
+    def _keep(self, opened: OpenChat) -> OpenChat:
+        others = [each for each in self._open if each is not opened]
+        needed = [each for each in others[:-KEPT_OPEN] if each.is_busy or each.chat.problem]
+        self._open = [*needed, *others[-KEPT_OPEN:], opened]
+        return opened
+
+    def _close(self, opened: OpenChat) -> None:
+        self._open = [each for each in self._open if each is not opened]
+
+    def _prepare(self, ask: Ask) -> tuple[OpenChat, Turn, str | Target]:
+        """Saves the question at once: the model may take minutes to load, and the page may close."""
+        is_new = ask.conversation is None
+        opened = OpenChat(Chat(new_conversation(), self._history)) if is_new else self._get(ask.conversation or 0)
+        if opened.is_busy:
+            raise HTTPException(409, "Another window is writing a reply in this chat. Wait for it, or stop it.")
+        chat = opened.chat
+        model, ref = self._model(ask.model, chat.conversation)
+        chat.look_at(ask.after or ROOT)
+        if ask.after is None:
+            chat.follow()
+        ask.apply(chat)
+        if ask.retry is not None:
+            turn = chat.retry(ask.retry)
+        elif ask.edit is not None:
+            turn = chat.edit(ask.text, ask.edit)
         else:
-            conversation = replace(conversation, title=title_for(ask.text) if ask.text.strip() else "", **settings)
-        if question and ask.replace is None:
-            conversation = self._history.append(conversation, question)
-            return Turn(conversation, ask.model, len(conversation.messages))
-        return Turn(conversation, ask.model, keep, question and replace(question, id=ids[keep]))
+            turn = chat.send(ask.text, [Attachment(file.name, file.text) for file in ask.files])
+        if ref != chat.conversation.model:
+            chat.change(model=ref)
+        turn.begin()
+        return self._keep(opened), turn, model
+
+    def _model(self, name: str, conversation: Conversation) -> tuple[str | Target, str]:
+        """What to run, and what to save as the conversation's model. A path is taken only from the store."""
+        main = self._worker.pool.main
+        if main and name == main.name:
+            return main, model_ref(main.name, main.path)
+        if not name.startswith("/"):
+            return name, name
+        if name != conversation.model:
+            raise InputError("The page runs the models that it lists, and no other path. Choose one of them.")
+        return (Target(Path(name).name, Path(name)) if Path(name).exists() else name), name

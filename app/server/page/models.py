@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -13,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from mlx_run.app.library.catalog import CATALOG, STARTER, CatalogModel, catalog_model, suggestion
 from mlx_run.app.library.installed import InstalledModel, installed
 from mlx_run.app.library.resolve import resolve
-from mlx_run.app.library.stores import find_stored
+from mlx_run.app.library.stores import ALIAS, OLLAMA, find_stored
 from mlx_run.app.server.web.bodies import Body, read_body
 from mlx_run.app.server.work.errors import InternalError
 from mlx_run.app.server.work.pool import ModelPool
@@ -65,10 +66,15 @@ def _fit(needed_bytes: int, fits: bool) -> str:
     return f"fits, using {format_bytes(needed_bytes)}" if fits else f"needs {format_bytes(needed_bytes)}"
 
 
+def _identity(model: InstalledModel) -> str | Path:
+    """Links give the same files several names. But Ollama's models share files, and an alias is the user's wish."""
+    return model.name if model.source in (ALIAS, OLLAMA) else model.path.resolve()
+
+
 def _installed_view(model: InstalledModel, is_loaded: bool) -> dict[str, Any]:
     fits = model.fits or is_loaded  # The memory that a loaded model holds may be counted as taken.
-    detail = f"{model.quantisation} · {_fit(model.needed_bytes, fits)}"
-    return {"name": model.name, "detail": detail, "fits": fits, "problem": model.problem}
+    detail = f"{model.source} · {model.quantisation} · {_fit(model.needed_bytes, fits)}"
+    return {"name": model.name, "path": str(model.path), "detail": detail, "fits": fits, "problem": model.problem}
 
 
 def _suggested_view(model: CatalogModel, limit: int) -> dict[str, Any]:
@@ -83,10 +89,12 @@ def _suggested_view(model: CatalogModel, limit: int) -> dict[str, Any]:
     }
 
 
-def _suggested() -> list[dict[str, Any]]:
+def _suggested(here: list[Path]) -> list[dict[str, Any]]:
     """The best that fits comes first, then the quickest to get, then the rest that fit."""
     limit, best = memory_limit(), suggestion()
-    missing = [model for model in CATALOG if not ((stored := find_stored(model.ref)) and stored.whole)]
+    files = {path.name for path in here if path.suffix == ".gguf"}  # Another program may have fetched the same one.
+    missing = [model for model in CATALOG if model.chats and Path(model.ref).name not in files]
+    missing = [model for model in missing if not ((stored := find_stored(model.ref)) and stored.whole)]
     missing.sort(key=lambda model: (model != best, model != STARTER, model.needed_bytes > limit))
     return [_suggested_view(model, limit) | {"first_run": model in (best, STARTER)} for model in missing]
 
@@ -109,7 +117,8 @@ class Models:
         if request.method == "POST":
             self._start((await read_body(request, Wanted)).name)
         elif request.method == "DELETE" and self._download:
-            self._download.cancelled = True
+            # Forgotten at once: a stalled thread hears of it only when its read times out.
+            self._download.cancelled, self._download = True, None
         return JSONResponse(self._download and self._download.view)
 
     def _start(self, name: str) -> None:
@@ -123,13 +132,19 @@ class Models:
         download = self._download and self._download.view  # First: if it has ended, the lists show its model.
         found = installed()
         main, loaded, usable = self._pool.main, self._pool.loaded(), self._pool.names(found)
-        listed = [model for model in found if model.problem or model.name in usable]
-        models = {model.name: _installed_view(model, model.name in loaded) for model in listed}
+        listed = [model for model in found if model.problem or (model.chats and model.name in usable)]
+        suggested = _suggested([model.path for model in listed if not model.problem] + ([main.path] if main else []))
+        begun = [stored.path for model in CATALOG if (stored := find_stored(model.ref)) and not stored.whole]
+        models = {
+            _identity(each): _installed_view(each, each.name in loaded) for each in listed if each.path not in begun
+        }
         if main:  # The server's options, such as -q, may change what it needs.
-            models[main.name] = {"name": main.name, "detail": "Loaded at the start", "fits": True, "problem": None}
+            key = main.name if main.name in models else main.path.resolve()
+            view = {"name": main.name, "path": str(main.path), "detail": "Loaded at the start"}
+            models[key] = view | {"other_name": models.get(key, {}).get("name"), "fits": True, "problem": None}
         return {
             "installed": sorted(models.values(), key=lambda model: (bool(model["problem"]), not model["fits"])),
-            "suggested": _suggested(),
+            "suggested": suggested,
             "served": main and main.name,
             "default": _default_name(),
             "download": download,

@@ -4,14 +4,14 @@ import asyncio
 import logging
 import sys
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
+from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any
 
-from mlx_run.app.chat.conversation import Conversation, Message, chat_messages, retry_options
-from mlx_run.app.chat.store import History
+from mlx_run.app.chat.chat import Turn
 from mlx_run.app.exchange.reply import Stats
 from mlx_run.app.server.page.incremental import IncrementalMarkdown
 from mlx_run.app.server.work.errors import InternalError
+from mlx_run.app.server.work.pool import Target
 from mlx_run.app.server.work.ticket import Ticket
 from mlx_run.app.server.work.worker import Worker
 from mlx_run.errors import Error
@@ -26,115 +26,84 @@ FIRST_WORD_SECONDS = 0.02
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Turn:
-    """What a reply follows. The messages that it replaces stay in the store until it has something to show."""
-
-    conversation: Conversation
-    model: str
-    keep: int
-    edited: Message | None = None
-    """A new wording of the question at `keep`."""
-
-    @property
-    def messages(self) -> tuple[Message, ...]:
-        return self.conversation.messages[: self.keep] + ((self.edited,) if self.edited else ())
-
-    @property
-    def replaced(self) -> Message | None:
-        return next(iter(self.conversation.messages[self.keep :]), None)
-
-
 def figures(stats: Stats, context: int | None) -> dict[str, Any]:
     return {"rate": stats.decode_rate, "used": stats.prompt_tokens + stats.reply_tokens, "context": context}
 
 
 class LiveReply:
-    def __init__(self, turn: Turn, worker: Worker, history: History) -> None:
+    def __init__(self, turn: Turn, model: str | Target, worker: Worker, chat_thread: Executor) -> None:
         self.turn = turn
+        self.model = model.name if isinstance(model, Target) else model
         self.error: Error | None = None
-        self.saved_as = turn.conversation.id
-        """Another id if the terminal chat changed the conversation meanwhile."""
         self.job: Ticket | None = None
-        self._history = history
-        self._parts: dict[str, list[str]] = {"reasoning": [], "text": []}
         self._progress = {"stage": "Starting", "done": 0, "total": 0}
-        self._generating = asyncio.create_task(self._generate(worker))
-        self.task = asyncio.create_task(self._conclude())
+        self._generating = asyncio.create_task(self._generate(model, worker))
+        self.task = asyncio.create_task(self._record(chat_thread))
 
     async def stop(self) -> None:
         """Returns once what was written is saved."""
-        if self.job:
-            self.job.cancel()
-        else:
-            self._generating.cancel()
+        self._cancel()
         await asyncio.wait([self.task])
 
     async def events(self) -> AsyncIterator[dict[str, Any]]:
         """All of the reply so far, then what is added. Only a reply that somebody watches is rendered."""
-        markdown = {kind: IncrementalMarkdown() for kind in self._parts}
-        seen = dict.fromkeys(self._parts, 0)
+        markdown = {kind: IncrementalMarkdown() for kind in self.turn.parts}
+        seen = dict.fromkeys(self.turn.parts, 0)
         sent: dict[str, Any] = {"notices": []}
         while not self.task.done():
             event = {key: value for key, value in self._state().items() if sent.get(key) != value}
             sent |= event
-            for kind, parts in self._parts.items():
+            for kind, parts in self.turn.parts.items():
                 if text := "".join(parts[seen[kind] :]):
                     seen[kind] = len(parts)
                     event[kind] = markdown[kind].feed(text)
             if event:
                 yield event
             await asyncio.wait([self.task], timeout=UPDATE_SECONDS if any(seen.values()) else FIRST_WORD_SECONDS)
-        yield {"end": self.saved_as}
+        yield {"end": True, "tip": self.turn.tip}
+
+    def _cancel(self) -> None:
+        (self.job or self._generating).cancel()
 
     def _state(self) -> dict[str, Any]:
         if self.job is None:
             return {"progress": self._progress}
         reply = self.job.reply
-        state = {"notices": list(reply.notices), "figures": figures(reply.stats, self.job.context_length)}
+        state = {
+            "notices": list(reply.notices),
+            "figures": figures(reply.stats, self.job.context_length),
+            "tip": self.turn.tip,  # A page that loses the server goes on from there.
+        }
         return state if reply.stats.reply_tokens else state | {"progress": self._progress}
 
     def _note_progress(self, stage: str, done: int, total: int) -> None:
         self._progress = {"stage": stage, "done": done, "total": total}
 
     def _open(self, model: "Model") -> "Stream":
-        turn, options = self.turn, self.turn.conversation.options
-        if turn.replaced and not turn.edited:
-            options = retry_options(options, model.defaults)
         self._note_progress("Reading the prompt", 0, 0)
-        messages = chat_messages(turn.conversation.system, turn.messages)
-        return model.stream_chat(messages, **options, progress=self._note_progress)
+        return self.turn.open(model, self._note_progress)
 
-    async def _generate(self, worker: Worker) -> None:
-        async with worker.generate(self.turn.model, self._open, progress=self._note_progress) as self.job:
-            async for piece in self.job:
-                self._parts["reasoning"].append(piece.reasoning)
-                self._parts["text"].append(piece.text)
-
-    async def _conclude(self) -> None:
-        """Saves whatever was written, however the writing ended."""
-        (outcome,) = await asyncio.gather(self._generating, return_exceptions=True)
+    async def _generate(self, model: str | Target, worker: Worker) -> None:
         try:
-            await asyncio.to_thread(self._save, failed=isinstance(outcome, Exception))
-        except Exception as error:
-            outcome = error
-        if isinstance(outcome, Error):
-            self.error = outcome
-        elif isinstance(outcome, Exception):
-            log.error("A reply failed", exc_info=outcome)
+            async with worker.generate(model, self._open, progress=self._note_progress) as self.job:
+                async for piece in self.job:
+                    self.turn.add(piece)
+        except Error as error:
+            self.error = error
+        except Exception:
+            log.exception("A reply failed")
             self.error = InternalError()
 
-    def _save(self, *, failed: bool) -> None:
-        turn = self.turn
-        added = [turn.edited] if turn.edited else []
-        text, reasoning = ("".join(self._parts[kind]) for kind in ("text", "reasoning"))
-        ending = self.job.reply.finish_reason if self.job and not failed else None
-        if self.job and (text or reasoning or ending in ("stop", "length")):
-            answer = Message.from_reply(self.job.reply, turn.model)
-            added.append(replace(answer, content=text, reasoning=reasoning, finish_reason=ending))
-        elif failed or not added:
-            return
-        saved = self._history.append(turn.conversation, *added, keep=turn.keep)
-        self.saved_as = saved.id
-        # After a failure in mid-reply, trying again replaces what was just saved.
-        self.turn = Turn(saved, turn.model, len(turn.messages))
+    async def _record(self, chat_thread: Executor) -> None:
+        """Saves whatever is written, however the writing ends."""
+        try:
+            while not (await asyncio.wait([self._generating], timeout=UPDATE_SECONDS))[0]:
+                await asyncio.wrap_future(chat_thread.submit(self.turn.save_if_due))
+                if self.turn.chat.deleted:
+                    self._cancel()
+        finally:
+            ending = chat_thread.submit(self.turn.end, failed=bool(self.error) or not self._generating.done())
+            try:
+                await asyncio.shield(asyncio.wrap_future(ending))
+            finally:
+                ending.result()  # even when the server's exit has cancelled this task

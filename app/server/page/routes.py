@@ -40,7 +40,7 @@ async def _decode_attachment(request: Request) -> Response:
 
 def page_routes(worker: Worker) -> list[BaseRoute]:
     conversations, models = Conversations(worker), Models(worker.pool)
-    one = "/app/conversations/{id:int}"
+    one = "/app/conversations/{id}"
     return [
         _file_route("/", STATIC / "index.html"),
         *(_file_route(f"/app/static/{file.name}", file) for file in STATIC.iterdir() if file.suffix in MEDIA_TYPES),
@@ -48,8 +48,10 @@ def page_routes(worker: Worker) -> list[BaseRoute]:
         Route(one, conversations.show),
         Route(one, conversations.change, methods=["PATCH"]),
         Route(one, conversations.delete, methods=["DELETE"]),
+        Route(f"{one}/undelete", conversations.undelete, methods=["POST"]),
         Route(f"{one}/reply", conversations.watch),
         Route(f"{one}/reply", conversations.stop, methods=["DELETE"]),
+        Route("/app/state", conversations.state, methods=["GET", "PUT"]),
         Route("/app/replies", conversations.ask, methods=["POST"]),
         Route("/app/attachments", _decode_attachment, methods=["POST"]),
         Route("/app/models", models.index),

@@ -1,12 +1,18 @@
 """A conversation as the page shows it."""
 
-from collections.abc import Mapping
+import itertools
+from dataclasses import asdict
+from functools import lru_cache
 from typing import Any
 
 from mlx_run import errors
-from mlx_run.app.chat.conversation import Conversation, Message
+from mlx_run.app.chat.chat import Chat
+from mlx_run.app.chat.conversation import ROOT, Conversation, Message
 from mlx_run.app.server.page.markdown import render
 from mlx_run.app.server.page.replies import LiveReply, figures
+
+LAST_MESSAGES = 40
+"""So many are sent at first, and earlier ones as the user scrolls to them."""
 
 # Decides which ways on the page offers.
 _ABOUT = {
@@ -19,40 +25,71 @@ _ABOUT = {
         errors.NumericalError,
     ),
 }
+_unsaved_ids = itertools.count(-1, -1)
 
 
-def conversation_view(
-    conversation: Conversation, reply: LiveReply | None, start: int, contexts: Mapping[str, int]
-) -> dict[str, Any]:
-    """Its messages from `start` on. While a reply is unsaved, they are those that it follows."""
-    unsaved = reply and (not reply.error or reply.turn.edited)
-    messages = reply.turn.messages if reply and unsaved else conversation.messages
-    last = next((message for message in reversed(messages) if message.stats), None)
-    return {
-        "id": conversation.id,
-        "model": reply.turn.model if reply else last.model if last else conversation.model,
-        "settings": {"system": conversation.system, "temperature": conversation.options.get("temperature")},
-        "start": start,
-        "messages": [_message_view(message) for message in messages[start:]],
-        "figures": last and last.stats and figures(last.stats, contexts.get(last.model)),
-        "reply": reply and _reply_view(reply),
-    }
+def settings_view(conversation: Conversation) -> dict[str, Any]:
+    return {"system": conversation.system, "temperature": conversation.options.get("temperature")}
 
 
-def _message_view(message: Message) -> dict[str, Any]:
-    view = {name: getattr(message, name) for name in ("id", "role", "content", "model", "finish_reason", "notices")}
-    if message.role == "user":
-        return view
-    return view | {"html": render(message.content), "reasoning_html": render(message.reasoning)}
+class OpenChat:
+    """A chat and its latest reply, for all the pages that show it. Each of them has a tip of its own."""
+
+    def __init__(self, chat: Chat) -> None:
+        self.chat = chat
+        self.reply: LiveReply | None = None
+        self.asked_with: str | None = None
+        """The key of the request that the reply answers."""
+        self.unsaved_id = next(_unsaved_ids)
+        """Its address while the store cannot take it."""
+        self._render = lru_cache(maxsize=10_000)(render)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.reply and not self.reply.task.done())
+
+    def view(self, tip: int | None, start: int | None) -> dict[str, Any]:
+        """The path to `tip` and the turns added to it, from its message `start` on. A running reply is left out."""
+        chat, reply, is_busy = self.chat, self.reply, self.is_busy
+        if reply and is_busy:
+            chat.look_at(reply.turn.question.id)
+        else:
+            chat.look_at(ROOT if tip is None else tip)
+            chat.follow()
+        conversation = chat.conversation
+        messages = conversation.messages
+        start = min(len(messages) if start is None else start, max(len(messages) - LAST_MESSAGES, 0))
+        last = next((message for message in reversed(messages) if message.stats), None)
+        context = reply.job.context_length if reply and reply.job and last and last.model == reply.model else None
+        return {
+            "id": conversation.id or self.unsaved_id,
+            "tip": conversation.tip,
+            "model": conversation.model,
+            "settings": settings_view(conversation),
+            "start": start,
+            "messages": [self._message(message) for message in messages[start:]],
+            "goes_on": bool(conversation.children(conversation.tip)),
+            "figures": last and last.stats and figures(last.stats, context),
+            "busy": is_busy,
+            "failure": _failure(reply) if reply and chat.find(reply.turn.tip) == conversation.tip else None,
+            "unsaved": chat.problem and str(chat.problem),
+        }
+
+    def _message(self, message: Message) -> dict[str, Any]:
+        view = {name: getattr(message, name) for name in ("id", "role", "content")}
+        if len(versions := self.chat.conversation.children(message.parent)) > 1:
+            view["versions"] = [each.id for each in versions]
+        if message.role == "user":
+            return view | {"files": list(map(asdict, message.attachments))}
+        view |= {name: getattr(message, name) for name in ("model", "ending", "notices", "is_growing")}
+        return view | {"html": self._render(message.content), "reasoning_html": self._render(message.reasoning)}
 
 
-def _reply_view(reply: LiveReply) -> dict[str, Any]:
-    turn, error = reply.turn, reply.error
-    if error is None:
-        return {}
+def _failure(reply: LiveReply) -> dict[str, Any] | None:
+    if (error := reply.error) is None or not reply.task.done():
+        return None
     message = str(error)
     if isinstance(error, errors.ModelNotFoundError):  # The server's own words are for API clients.
-        message = f"{turn.model} is no longer on this computer. Choose another model."
+        message = f"{reply.model} is no longer on this computer. Choose another model."
     about = next((name for name, kinds in _ABOUT.items() if isinstance(error, kinds)), None)
-    again = {"replace": turn.replaced and turn.replaced.id, "text": turn.edited and turn.edited.content}
-    return {"error": {"message": message, "about": about}, "request": again}
+    return {"message": message, "about": about, "question": reply.turn.question.id}

@@ -1,4 +1,4 @@
--- A store of format 1. Never edit it: every later release must read it as format.json says.
+-- A store of format 1. Never edit it: every later release must read it as format-1.json says.
 PRAGMA user_version = 1;
 BEGIN TRANSACTION;
 CREATE TABLE conversations (

@@ -1,8 +1,9 @@
 import json
 
 import pytest
+from support.chats import save
 
-from mlx_run.app.chat.conversation import Conversation, Message
+from mlx_run.app.chat.conversation import Message
 from mlx_run.app.chat.store import History
 from mlx_run.app.cli import run
 
@@ -13,7 +14,7 @@ ESCAPES = "\x1b]0;title\x07\x9b2J"
 def history(capsys):
     for question, reply in [("Bake bread", "Use **flour** and water."), (f"Odd {ESCAPES}", f"water {ESCAPES}")]:
         answer = Message("assistant", reply, "Hmm.", "phi3", notices=(f"About {question}",))
-        History().append(Conversation(ESCAPES, ESCAPES), Message("user", question), answer)
+        save(question, answer, model=ESCAPES, system=ESCAPES)
 
     def command(*arguments, code=0):
         assert run(["history", *arguments]) == code
@@ -40,7 +41,7 @@ def test_options_may_come_before_the_subcommand(history):
 
 
 def test_show_and_export(history):
-    assert history("show", "1").endswith("> Bake bread\n\nAbout Bake bread\n\nHmm.\n\nUse flour and water.\n\n")
+    assert history("show", "1").endswith("> Bake bread\n\nAbout Bake bread\n\nHmm.\n\nUse flour and water.\n\nphi3\n\n")
     assert history("export", "1").endswith("## You\n\nBake bread\n\n## phi3\n\n> Hmm.\n\nUse **flour** and water.\n")
     exported = json.loads(history("export", "--all", "--json"))
     assert [each["messages"][0]["content"] for each in exported] == ["Bake bread", f"Odd {ESCAPES}"]

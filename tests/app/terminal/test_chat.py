@@ -2,22 +2,27 @@
 
 import io
 import signal
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from prompt_toolkit.completion import CompleteEvent
 from prompt_toolkit.document import Document
 from rich.console import Console
+from support.chats import add_turns, every_version, fill_the_disk
+from support.chats import shown as saved
 
+from mlx_run.app.chat.chat import Chat
 from mlx_run.app.chat.conversation import Conversation
-from mlx_run.app.chat.database import HistoryError
+from mlx_run.app.chat.defaults import new_conversation, own_model
 from mlx_run.app.chat.store import History
 from mlx_run.app.cli import run
-from mlx_run.app.cli.options import Loading
+from mlx_run.app.cli.options import complete_model
 from mlx_run.app.exchange.options import Options
 from mlx_run.app.exchange.reply import Piece, Reply
-from mlx_run.app.terminal.chat import Chat
 from mlx_run.app.terminal.commands import CommandCompleter, obey
+from mlx_run.app.terminal.session import Session
 from mlx_run.errors import Error, InputError, MemoryLimitError, NumericalError
 
 CTRL_C = object()
@@ -49,7 +54,7 @@ class ScriptedStream:
 
 
 @pytest.fixture
-def user(monkeypatch):
+def user():
     """`user.enter(line, *steps)` types a line, has any reply follow the steps, and returns what was shown."""
     user = SimpleNamespace(loads=[])
 
@@ -57,28 +62,29 @@ def user(monkeypatch):
         user.sent, user.options = [message["content"] for message in messages], options
         return ScriptedStream(user.steps)
 
-    def load(loading):
-        user.loads.append(loading)
-        if "huge" in loading.ref:
+    def load(ref):
+        user.loads.append(ref)
+        if ref == "huge":
             raise MemoryLimitError("It does not fit.")
+        name, path = ref or "first", Path(ref or "/models/first").absolute()
         return SimpleNamespace(
-            name=loading.ref, stream_chat=stream_chat, defaults=Options(), context_length=64, close=lambda: None
+            name=name, path=path, stream_chat=stream_chat, defaults=Options(), context_length=64, close=lambda: None
         )
+
+    def sees(action):
+        with user.session.console.capture() as shown:
+            action()
+            user.session.settle()
+        return " ".join(shown.get().split())
 
     def enter(line, *steps):
         user.steps = steps
-        with user.chat.console.capture() as shown:
-            obey(user.chat, line)
-        return " ".join(shown.get().split())
+        return sees(lambda: obey(user.session, line))
 
-    monkeypatch.setattr(Loading, "load", load)
-    user.chat = Chat(Console(file=io.StringIO()), History(), Conversation(), Loading("first", quantize=3))
+    user.session = Session(Console(file=io.StringIO()), Chat(Conversation()), load, complete_model)
     user.enter = enter
+    user.waits = lambda: sees(lambda: user.session.has_news() and user.session.tell_news())
     return user
-
-
-def saved(conversation_id=1):
-    return [message.content for message in History().get(conversation_id).messages]
 
 
 def test_turns_are_sent_shown_and_saved(user):
@@ -96,24 +102,75 @@ def test_ctrl_c_keeps_the_reply_so_far(user):
     assert user.enter("one", "half", CTRL_C, "never").endswith("half Stopped.")
     user.enter("two", CTRL_C)
     user.enter("three", "3")
-    assert user.sent == ["one", "half", "three"]
+    assert user.sent == ["one", "half", "two", "three"]
     assert saved() == ["one", "half", "two", "three", "3"]
     assert History().get(1).messages[1].finish_reason == "cancelled"
 
 
-def test_only_a_finished_retry_replaces_the_reply(user):
+def test_a_retry_adds_a_version_however_it_ends(user):
     assert "Broken. /retry" in user.enter("one", "par", NumericalError("Broken."))
-    assert saved() == ["one"]
-    user.enter("/retry", "old")
-    for failure in (CTRL_C, NumericalError("Broken.")):
-        assert "earlier reply stands" in user.enter("/retry", "new", failure)
-        assert saved() == ["one", "old"]
-    user.enter("/retry", "new")
-    assert (user.sent, saved()) == (["one"], ["one", "new"])
+    assert History().get(1).messages[1].ending == "Cut off"
+    assert "version 2/2" in user.enter("/retry", "whole")
+    assert "/2" not in user.enter("/retry", CTRL_C)
+    assert saved() == ["one", "whole"]
+    user.enter("/retry", "w", CTRL_C)
+    assert (user.sent, every_version()) == (["one"], ["one", "par", "whole", "w"])
+    assert "2.1 par 2.2 whole > 2.3 w" in user.enter("/version")
+    assert "whole ‹ 2/3 › · first" in user.enter("/version 2")
+    assert saved() == ["one", "whole"]
+
+
+def test_edit_undo_and_the_way_back(user):
+    user.enter("one", "1")
+    user.enter("two", "2")
+    user.enter("/edit")
+    assert user.session.draft == "/edit two"
+    assert "That message is version 2/2" in user.enter("/edit deux\nlignes", "II")
+    assert user.sent == ["one", "1", "deux\nlignes"]
+    user.enter("/undo")
+    assert saved() == ["one", "1"]
+    assert "II" in user.enter("/redo")
+    user.enter("/undo")
+    user.enter("/edit un", "I")
+    assert saved() == ["un", "I"]
+    user.enter("/version 1.1")
+    user.enter("/version 3.1")
+    assert saved() == ["one", "1", "two", "2"]
+
+
+def test_news_of_another_window(user):
+    user.enter("one", "1")
+    assert user.waits() == ""
+    add_turns(History().get(1), "two", "2")
+    assert user.waits() == "From another window: > two 2"
+    add_turns(replace(History().get(1), tip=2), "deux", "II")
+    assert "added a version" in user.waits()
+    add_turns(user.session.conversation, "unseen", "U")
+    assert "version 2/2" in user.enter("three", "3")
+    assert user.sent == ["one", "1", "two", "2", "three"]
+    History().delete(1)
+    assert "was deleted" in user.waits()
+    user.enter("fresh", "F")
+    assert (saved(2), len(History().listings())) == (["fresh", "F"], 1)
+
+
+def test_defaults_change_only_when_asked(user):
+    user.enter("/system Be brief")
+    user.enter("/set temp 0.2")
+    assert new_conversation() == Conversation()
+    user.enter("/default")
+    user.enter("/set temp 1")
+    assert new_conversation() == Conversation(system="Be brief", options={"temperature": 0.2})
+
+
+def test_a_default_model_that_is_a_path_is_saved_as_one(user):
+    user.enter("one", "1")
+    with pytest.raises(Error, match="/models/first, is gone"):
+        own_model(History().get(1))
 
 
 def test_a_greedy_model_samples_its_retry_unless_the_user_chose_that(user):
-    user.chat.model.defaults = Options(temperature=0)
+    user.session.model.defaults = Options(temperature=0)
     user.enter("one", "1")
     assert user.options == {}
     user.enter("/retry", "2")
@@ -128,7 +185,7 @@ def test_settings_reach_the_model_and_the_store(user):
     for line in ("temp .5", "top-k=3", "think off", "stop 42", "seed 1", "seed default"):
         user.enter(f"/set {line}")
     user.enter("two", "2")
-    assert user.options == History().get(1).options == {"temperature": 0.5, "top_k": 3, "think": False, "stop": "42"}
+    assert user.options == History().get(1).options == {"temperature": 0.5, "top_k": 3, "think": False, "stop": ["42"]}
     assert "top_k 3" in user.enter("/set")
 
 
@@ -137,15 +194,15 @@ def test_settings_reach_the_model_and_the_store(user):
     [
         *("/nope", "/retry", "/stats", "/new text", "/file missing", "/file /", "/file 'open", "/model ./missing"),
         *("/set colour 1", "/set temp hot", "/set temp NaN", "/set top_p 7", "/set seed 1.5", "/set think 2"),
-        *("/set stop [1]", "/set max_tokens {}", "/set top_k null"),
+        *("/set stop [1]", "/set max_tokens {}", "/set top_k null", "/edit", "/undo", "/redo", "/version 1"),
     ],
 )
 def test_a_mistake_changes_nothing(user, line):
     user.enter("/model")
-    before = user.chat.conversation
+    before = user.session.conversation
     with pytest.raises(Error):
         user.enter(line)
-    assert (user.chat.conversation, user.chat.attachments, len(user.loads)) == (before, [], 1)
+    assert (user.session.conversation, user.session.attachments, len(user.loads)) == (before, [], 1)
 
 
 def test_files_go_with_the_next_message_only(user, tmp_path):
@@ -170,28 +227,23 @@ def test_a_model_that_fails_to_load_leaves_the_old_one(user, tmp_path, monkeypat
     user.enter("two", "2")
     user.enter("/model second")
     user.enter("three", "3")
-    assert [(each.ref, each.quantize) for each in user.loads[2:]] == [("first", 3), ("second", None)]
+    assert user.loads == [None, "huge", None, "second"]
     assert [message.model for message in History().get(1).messages[1::2]] == ["first", "first", "second"]
     assert History().get(1).model == str(tmp_path / "second")
 
 
-def test_a_store_that_fails_or_forgets_costs_no_message(user, monkeypatch):
-    def full(*_, **__):
-        raise HistoryError("The disk is full.")
-
+def test_a_full_disk_costs_no_message(user, monkeypatch):
     user.enter("one", "1")
     with monkeypatch.context() as patch:
-        patch.setattr(History, "append", full)
+        fill_the_disk(patch)
         assert "Not saved" in user.enter("two", "2")
-    user.enter("three", "3")
-    History().delete(user.chat.conversation.id)
-    assert "was deleted" in user.enter("four", "4")
-    assert saved(user.chat.conversation.id) == ["one", "1", "two", "2", "three", "3", "four", "4"]
+    assert user.waits() == ""
+    assert saved() == ["one", "1", "two", "2"]
 
 
-def test_completion(tmp_path):
+def test_completion(user, tmp_path):
     def offered(text):
-        found = CommandCompleter().get_completions(Document(text), CompleteEvent())
+        found = CommandCompleter(user.session).get_completions(Document(text), CompleteEvent())
         return [text[: len(text) + each.start_position] + each.text for each in found]
 
     (tmp_path / "a folder").mkdir()

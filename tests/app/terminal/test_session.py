@@ -2,6 +2,7 @@
 
 import os
 import select
+import signal
 import subprocess
 import sys
 import termios
@@ -111,21 +112,26 @@ def test_a_chat_from_first_question_to_leaving(start, trained_folder):
         assert later.stats.cached_tokens >= earlier.stats.prompt_tokens + earlier.stats.reply_tokens - 2
 
 
-def test_a_kill_in_mid_reply_and_a_second_chat_lose_nothing(start, trained_folder):
-    first, second = (start("chat", "-m", trained_folder, "--temp", 0) for _ in range(2))
+def test_a_hang_up_in_mid_reply_and_a_second_window_lose_nothing(start, trained_folder):
+    first = start("chat", "-m", trained_folder, "--temp", 0)
     first.ask("What is the capital of France?")
-    second.ask("What is the capital of Italy?")
+    second = start("chat", "--continue")
+    second.ready()
+    assert "Paris" in second.text
+    second.type("Half typed")
     first.type(ENDLESS + "\r")
     first.see("8, 9")
-    first.process.kill()
-    second.leave()
+    first.process.send_signal(signal.SIGHUP)
+    first.wait(lambda: first.process.poll() is not None)
 
-    resumed = start("chat", "--continue", "-n", 3)
-    resumed.see("That message has no reply")
-    assert "Paris" in resumed.text
-    resumed.ask("/retry")
-    resumed.type("\x1b[A\x1b[A\x1b[A")
-    resumed.see("> What is the capital of Italy?")
-    assert [message.role for message in History().get(1).messages] == ["user", "assistant"] * 2
-    assert History().get(1).options == {"temperature": 0, "max_tokens": 3}
-    assert "Rome" in History().get(2).messages[1].content
+    second.see("Cut off")
+    assert "8, 9" in second.text
+    second.wait(lambda: second.text.endswith("> Half typed"))
+    second.type("\x03")
+    second.ask("/set max_tokens 3")
+    second.ask("/retry")
+    second.type("/edit\r")
+    second.see(f"> /edit {ENDLESS}")
+    conversation = History().get(1)
+    assert [message.finish_reason for message in conversation.children(3)] == ["interrupted", "length"]
+    assert conversation.options == {"temperature": 0, "max_tokens": 3}

@@ -3,12 +3,13 @@
 import { request } from "./api.js";
 import { $, announce, element, fitHeight, icon, iconButton } from "./dom.js";
 import { onEnterOrEscape } from "./keys.js";
-import { clearAlert, reporting } from "./problems.js";
+import { clearAlert, reporting, showAlert } from "./problems.js";
 import { recall, remember } from "./storage.js";
 
 const MAX_FILE_BYTES = 2 ** 20;
 const draft = $("draft");
 let files = recall("files", []);
+let uploading = null; // Resolves to the reasons why files were refused.
 
 function textChanged() {
   fitHeight(draft);
@@ -28,7 +29,7 @@ function setFiles(list) {
   textChanged();
 }
 
-const attach = reporting(async (file) => {
+async function attach(file) {
   if (file.size > MAX_FILE_BYTES) throw new Error(`${file.name} is over the limit of 1 MiB. Attach a part of it.`);
   const bytes = await file.arrayBuffer().catch(() => {
     throw new Error(`${file.name} cannot be read. If it is a folder, attach the files in it.`);
@@ -36,11 +37,19 @@ const attach = reporting(async (file) => {
   const { text } = await request("POST", `attachments?${new URLSearchParams({ name: file.name })}`, bytes);
   setFiles([...files, { name: file.name, text }]);
   announce(`Attached ${file.name}`);
-});
+}
 
-async function attachAll(list) {
+function attachAll(list) {
+  const chosen = [...list];
+  const all = (async (earlier) => {
+    const refusals = (await earlier) ?? [];
+    for (const file of chosen) await attach(file).catch((error) => refusals.push(error.message));
+    if (refusals.length) showAlert([...new Set(refusals)].join("\n"));
+    if (uploading === all) uploading = null;
+    return refusals;
+  })(uploading);
+  uploading = all;
   clearAlert();
-  for (const file of [...list]) await attach(file);
   draft.focus();
 }
 
@@ -62,6 +71,7 @@ function acceptDrops() {
 /** `send({text, files})` resolves to whether the message was taken. */
 export function startComposer(send) {
   const submit = reporting(async () => {
+    while (uploading) if ((await uploading).length) return; // The question may be about a file that was refused.
     const [text, sent] = [draft.value, files];
     if ($("send").disabled || !(await send({ text: text.trimEnd(), files: sent }))) return;
     if (draft.value.startsWith(text)) draft.value = draft.value.slice(text.length);
@@ -73,7 +83,7 @@ export function startComposer(send) {
   onEnterOrEscape(draft, submit);
   $("composer").onsubmit = (event) => (event.preventDefault(), submit());
   $("attach").onclick = () => $("files").click();
-  $("files").onchange = async ({ target }) => (await attachAll(target.files), (target.value = ""));
+  $("files").onchange = ({ target }) => (attachAll(target.files), (target.value = ""));
   addEventListener("resize", () => fitHeight(draft));
   acceptDrops();
   setFiles(files);

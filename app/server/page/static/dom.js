@@ -31,6 +31,18 @@ export function pushButton(label, onclick, extra = "") {
   return element(`button.push${extra}`, { type: "button", onclick }, label);
 }
 
+/** Gives `parent` a child for each key of the map `makers`, in order. Only those that it lacks are made. */
+export function showKeyed(parent, makers) {
+  const nodes = new Map();
+  for (const node of [...parent.children]) makers.has(node.key) ? nodes.set(node.key, node) : node.remove();
+  let next = parent.firstChild;
+  for (const [key, make] of makers) {
+    const node = nodes.get(key) ?? Object.assign(make(), { key });
+    if (node === next) next = node.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
 export function fitHeight(textarea) {
   textarea.style.height = "auto";
   textarea.style.height = `${textarea.scrollHeight}px`;
@@ -38,6 +50,17 @@ export function fitHeight(textarea) {
 
 export function announce(text) {
   $("announcement").textContent = text;
+}
+
+/** The second half of a double click must not press a button that has just taken the first one's place. */
+export function ignoreStrayDoubleClicks() {
+  let first;
+  const ignore = (event) => {
+    const button = event.target.closest("button");
+    if (event.detail < 2) first = button;
+    else if (button && button !== first && !button.closest(".versions")) event.preventDefault(), event.stopPropagation();
+  };
+  addEventListener("click", ignore, { capture: true });
 }
 
 /** A modal dialog traps the focus and gives it back. A click outside it closes it, as it would a popover. */

@@ -1,15 +1,17 @@
 // Joins the parts, and holds the keys that work everywhere.
 
+import { request } from "./api.js";
 import * as chat from "./chat.js";
 import { startComposer } from "./composer.js";
-import { $ } from "./dom.js";
+import { $, ignoreStrayDoubleClicks } from "./dom.js";
 import { belongsToInputMethod } from "./keys.js";
 import { chosenModel, openModels, refreshModels } from "./models.js";
 import { reporting } from "./problems.js";
-import { openSettings, startSettings } from "./settings.js";
+import { carryOverDefaults, openSettings, showDefaults } from "./settings.js";
 import { closeSidebar, openSidebar, refreshSidebar, startSidebar } from "./sidebar.js";
 import { recall } from "./storage.js";
 
+const POLL_MILLISECONDS = 1000;
 // There only inside the menu-bar panel: see app/menubar/native.py.
 const panel = window.webkit?.messageHandlers?.panel;
 const newChat = () => (closeSidebar(), chat.newChat());
@@ -38,19 +40,39 @@ addEventListener("keydown", (event) => {
   action();
 });
 
+let stamp = null;
+
+/** Learns of what other windows, and the terminal, have changed. */
+async function catchUp() {
+  const state = await request("GET", "state");
+  showDefaults(state.defaults);
+  const hasChanged = state.stamp !== stamp;
+  if (hasChanged) refreshSidebar();
+  if (await chat.catchUp(hasChanged)) stamp = state.stamp;
+}
+
+async function poll() {
+  // A server that is away is reported when the user next needs it.
+  if (!document.hidden && stamp !== null && !chat.isWatching()) await catchUp().catch(() => {});
+  setTimeout(poll, POLL_MILLISECONDS);
+}
+
 const start = reporting(async () => {
-  await refreshModels();
+  const [state] = await Promise.all([request("GET", "state"), refreshModels()]);
+  showDefaults(state.defaults);
+  await carryOverDefaults();
+  stamp = state.stamp;
   refreshSidebar();
   const last = recall("conversation", null);
-  if (last === null) return chat.newChat();
+  if (last === null) return chat.showNewChat();
   await chat.open(last).catch((error) => {
     if (error.status !== 404) throw error;
-    chat.newChat();
+    chat.showNewChat();
   });
 });
 
 startComposer(chat.ask);
-startSettings(chat.saveSettings);
+ignoreStrayDoubleClicks();
 startSidebar({ open: reporting(chat.open), deleted: chat.forget });
 $("new-chat").onclick = newChat;
 $("stop").onclick = chat.stop;
@@ -60,7 +82,7 @@ addEventListener("hashchange", start);
 addEventListener("focus", () => document.activeElement === document.body && $("draft").focus());
 document.addEventListener("visibilitychange", () => {
   if (document.hidden) return;
-  refreshSidebar();
   if (!chosenModel()) reporting(refreshModels)();
 });
 start();
+poll();

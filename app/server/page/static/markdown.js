@@ -21,8 +21,8 @@ function fragment(html) {
   const { content } = element("template", { innerHTML: html });
   for (const block of content.children) block.dir = "auto";
   for (const figure of content.querySelectorAll("figure")) {
-    const code = figure.querySelector("code");
-    figure.firstChild.append(copyButton("Copy code", () => code.textContent.replace(/\n$/, "")));
+    const code = () => figure.querySelector("code").textContent.replace(/\n$/, "");
+    figure.firstChild.append(copyButton("Copy code", code));
   }
   return content;
 }
@@ -37,26 +37,50 @@ function lastLine(code) {
   return [nodes[index].splitText(nodes[index].data.lastIndexOf("\n") + 1), ...nodes.slice(index + 1)];
 }
 
+/** Makes `old` look like `fresh`, keeping the nodes that it can: one may hold a selection, or a button that is down. */
+function morph(old, fresh) {
+  if (old.nodeName !== fresh.nodeName || old.className !== fresh.className || old.href !== fresh.href) {
+    return old.replaceWith(fresh);
+  }
+  if (old.nodeName === "BUTTON" || old.isEqualNode(fresh)) return;
+  if (old.nodeType === Node.TEXT_NODE) {
+    return fresh.data.startsWith(old.data) ? old.appendData(fresh.data.slice(old.length)) : (old.data = fresh.data);
+  }
+  if (old.start !== fresh.start) old.start = fresh.start;
+  morphChildren(old, [...fresh.childNodes], old.firstChild);
+}
+
+function morphChildren(parent, freshNodes, first) {
+  const oldNodes = [];
+  for (let node = first; node; node = node.nextSibling) oldNodes.push(node);
+  freshNodes.forEach((fresh, index) => (oldNodes[index] ? morph(oldNodes[index], fresh) : parent.append(fresh)));
+  for (const old of oldNodes.slice(freshNodes.length)) old.remove();
+}
+
 /** Applies the updates of app/server/page/incremental.py. */
 export class GrowingMarkdown {
-  #settled = element("div");
-  #open = element("div");
+  #lastSettled = null;
   #plain = null;
-  node = element("div.markdown", {}, this.#settled, this.#open);
+  node = element("div.markdown");
 
   apply({ settled, open, plain }) {
-    if (plain === undefined) {
-      if (settled) this.#settled.append(fragment(settled));
-      this.#open.replaceChildren(fragment(open));
-      this.#plain = null;
-    } else {
+    if (plain !== undefined) {
       this.#plain ??= this.#startPlainText();
-      this.#plain.append(plain);
+      return this.#plain.append(plain);
     }
+    const [settledBlocks, openBlocks] = [settled, open].map((html) => [...fragment(html).children]);
+    morphChildren(this.node, [...settledBlocks, ...openBlocks], this.#after(this.#lastSettled));
+    for (const _ of settledBlocks) this.#lastSettled = this.#after(this.#lastSettled);
+    this.#plain = null;
+  }
+
+  #after(block) {
+    return block ? block.nextSibling : this.node.firstChild;
   }
 
   #startPlainText() {
-    const block = [...this.#open.querySelectorAll("p, li, td, pre > code")].at(-1) ?? this.#open;
+    const last = this.#after(this.#lastSettled) && this.node.lastChild;
+    const block = [...(last?.querySelectorAll("p, li, td, pre > code") ?? [])].at(-1) ?? last ?? this.node;
     return block.appendChild(element("span.plain", {}, ...(block.matches("code") ? lastLine(block) : [])));
   }
 }

@@ -4,24 +4,25 @@ import { element, fitHeight, icon, iconButton, pushButton } from "./dom.js";
 import { onEnterOrEscape } from "./keys.js";
 import { copyButton, GrowingMarkdown, markdown } from "./markdown.js";
 import { modelTitle } from "./models.js";
+import { recall, remember } from "./storage.js";
 
 const PREVIEW = /^(?:[^\n]*\n){0,9}[^\n]*/;
 const PREVIEW_CHARACTERS = 600;
-const ENDINGS = { cancelled: "Stopped", length: "Cut off at the length limit" };
-// The form that `Attachment` in app/chat/conversation.py gives a file, where the name looks like a file's.
-const ATTACHMENT = /^(\S+|[^\n]+\.\w+):\n(`{3,})\n([^]*?)\n\2(?:\n\n|$)/;
 
-function attachment(name, text) {
+// The edits that are open, by message, so that nothing but Cancel discards one.
+const edits = recall("edits", {});
+
+function noteEdit(id, text) {
+  edits[id] = text;
+  remember("edits", edits, { inThisTab: true });
+}
+
+function attachment({ name, text }) {
   const summary = element("summary", {}, icon("file"), element("span.line", {}, name));
   return element("details.file", {}, summary, element("pre", { tabIndex: 0 }, text));
 }
 
-function bubble(content) {
-  const files = [];
-  let text = content;
-  for (let match; (match = text.match(ATTACHMENT)); text = text.slice(match[0].length)) {
-    files.push(attachment(match[1], match[3]));
-  }
+function bubble({ content: text, files }) {
   const preview = text.slice(0, PREVIEW_CHARACTERS).match(PREVIEW)[0];
   const words = element("p", { dir: "auto" }, preview === text ? text : `${preview}…`);
   const more = element("button.link", {}, "Show all");
@@ -30,29 +31,60 @@ function bubble(content) {
     words.textContent = folded ? text : `${preview}…`;
     more.textContent = folded ? "Show less" : "Show all";
   };
-  return element("div.bubble", {}, ...files, words, preview !== text && more);
+  return element("div.bubble", {}, ...files.map(attachment), words, preview !== text && more);
 }
 
-/** `resend(text)` is called with an edit. The editor stays until the message is replaced, so an error loses nothing. */
-export function question(message, resend) {
+/** ‹ 2/3 ›, or nothing. */
+function versions({ id, versions: ids }, show) {
+  if (!ids) return "";
+  const place = ids.indexOf(id);
+  const [previous, next] = [["Previous", -1], ["Next", 1]].map(([word, step]) => {
+    const label = `${word} version`;
+    const onclick = () => show(ids[place + step], label);
+    const properties = { "aria-label": label, title: label, disabled: !ids[place + step], onclick };
+    return element("button.icon.small", properties, step < 0 ? "‹" : "›");
+  });
+  return element("span.versions", {}, previous, `${place + 1}/${ids.length}`, next);
+}
+
+/** Its versions change, and the rest does not. */
+function withVersions(node, actions, show) {
+  const slot = actions.insertBefore(element("span"), actions.firstChild);
+  let shown;
+  node.showVersions = (message) => {
+    if (shown !== (shown = String(message.versions))) slot.replaceChildren(versions(message, show));
+  };
+  return node;
+}
+
+/** `chat.edit(id, text, taken)` sends an edit. The editor stays until that is taken, so an error loses nothing. */
+export function question(message, chat) {
   const editButton = iconButton("edit", "Edit", edit, ".changes");
   const actions = element("div.actions", {}, copyButton("Copy message", () => message.content), editButton);
-  const parts = [bubble(message.content), actions];
+  const parts = [bubble(message), actions];
   const node = element("article.message.user", { "aria-label": "You", edit }, ...parts);
 
-  function edit() {
-    const field = element("textarea", { value: message.content, rows: 1, dir: "auto", "aria-label": "Edit message" });
-    const submit = () => field.value.trim() && resend(field.value);
-    const cancel = () => (node.replaceChildren(...parts), editButton.focus());
+  function showEditor() {
+    const value = edits[message.id] ?? message.content;
+    const field = element("textarea", { value, rows: 1, dir: "auto", "aria-label": "Edit message" });
+    const close = () => (noteEdit(message.id), node.replaceChildren(...parts));
+    const cancel = () => (close(), editButton.focus());
+    const submit = () => (field.value.trim() || message.files.length) && chat.edit(message.id, field.value, close);
     const buttons = element("div.buttons", {}, pushButton("Cancel", cancel), pushButton("Send", submit, ".primary"));
-    node.replaceChildren(element("div.editor", {}, field, buttons));
-    field.oninput = () => fitHeight(field);
+    node.replaceChildren(element("div.editor", {}, ...message.files.map(attachment), field, buttons));
+    field.oninput = () => (fitHeight(field), noteEdit(message.id, field.value));
     onEnterOrEscape(field, submit, cancel);
-    fitHeight(field);
-    field.focus();
+    noteEdit(message.id, value);
+    queueMicrotask(() => fitHeight(field));
+    return field;
   }
 
-  return node;
+  function edit() {
+    showEditor().focus();
+  }
+
+  if (edits[message.id] !== undefined) showEditor();
+  return withVersions(node, actions, chat.show);
 }
 
 const notice = (text) => element("p.notice", {}, text);
@@ -61,22 +93,24 @@ function reasoning(label, content) {
   return element("details.reasoning", {}, element("summary", {}, label, icon("down")), content);
 }
 
-export function answer(message, retry) {
-  const caption = [ENDINGS[message.finish_reason], modelTitle(message.model)].filter(Boolean).join(" · ");
-  return element(
+export function answer(message, chat) {
+  const actions = element(
+    "div.actions",
+    {},
+    copyButton("Copy reply", () => message.content),
+    iconButton("retry", "Retry", () => chat.retry(message.id), ".changes"),
+    message.ending && element("span.faint.ending", {}, message.ending),
+    element("span.faint.line.writer", { title: message.model }, modelTitle(message.model)),
+  );
+  const node = element(
     "article.message.assistant",
     { "aria-label": "Reply" },
     ...message.notices.map(notice),
     message.reasoning_html && reasoning("Reasoning", markdown(message.reasoning_html)),
-    message.html ? markdown(message.html) : notice("The model wrote no answer."),
-    element(
-      "div.actions",
-      {},
-      copyButton("Copy reply", () => message.content),
-      iconButton("retry", "Retry", () => retry(), ".changes"),
-      element("span.faint.line", {}, caption),
-    ),
+    message.html ? markdown(message.html) : !message.is_growing && notice("The model wrote no answer."),
+    actions,
   );
+  return withVersions(node, actions, chat.show);
 }
 
 export class LiveAnswer {

@@ -6,10 +6,10 @@ import { $, element, icon, pushButton } from "./dom.js";
 export const worded = (message) => message.split("`").map((part, i) => (i % 2 ? element("code", {}, part) : part));
 
 /** `ways` maps a button's label to its action. */
-export function problem(message, ways) {
+export function problem(message, ways, { isGood = false } = {}) {
   const buttons = Object.entries(ways).map(([label, action]) => pushButton(label, action));
   const body = element("div", {}, element("p", {}, ...worded(message)), element("div.buttons", {}, ...buttons));
-  return element("div.problem", {}, icon("warning"), body);
+  return element(isGood ? "div.problem.good" : "div.problem", {}, icon(isGood ? "check" : "warning"), body);
 }
 
 export function clearAlert() {

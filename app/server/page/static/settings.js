@@ -1,11 +1,19 @@
 // The system prompt and the temperature. A null temperature is the model's own.
 
+import { request } from "./api.js";
 import { $, popover } from "./dom.js";
+import { reporting } from "./problems.js";
 import { recall, remember } from "./storage.js";
 
 const dialog = popover($("settings"));
 const slider = $("temperature");
+const TYPING_PAUSE = 400;
 let temperature = null;
+let defaults = { system: "", temperature: null };
+let conversation = { id: null };
+// By conversation, what the user has set and the server does not have yet. For a new chat, that is all of it.
+const unsent = recall("unsent-settings", {});
+let typing;
 
 function showTemperature(value) {
   temperature = value;
@@ -17,20 +25,71 @@ function showTemperature(value) {
   slider.setAttribute("aria-valuetext", $("temperature-value").textContent);
 }
 
-export const currentSettings = () => ({ system: $("system").value, temperature });
+const current = () => ({ system: $("system").value, temperature });
+const asChange = ({ system, ...options }) => ({ system, options });
 
-/** Those of a conversation or, without one, those last chosen. */
-export function showSettings(settings = recall("settings", { system: "", temperature: null })) {
-  $("system").value = settings.system;
+function setUnsent(id, settings) {
+  unsent[id] = settings;
+  remember("unsent-settings", unsent, { inThisTab: true });
+}
+
+function show() {
+  const settings = { ...(conversation.settings ?? defaults), ...unsent[conversation.id] };
+  if ($("system").value !== settings.system) $("system").value = settings.system;
   showTemperature(settings.temperature);
+  const isDefault = settings.system === defaults.system && settings.temperature === defaults.temperature;
+  $("make-default").hidden = isDefault;
+  $("settings-scope").textContent = isDefault ? "As for new chats." : "For this chat.";
+}
+
+const save = reporting(async (id) => {
+  const sent = unsent[id];
+  if (id === null || !sent) return;
+  await request("PATCH", `conversations/${id}`, asChange(sent));
+  if (id === conversation.id) Object.assign(conversation.settings, sent);
+  if (unsent[id] === sent) setUnsent(id, undefined);
+});
+
+function change(settings, pause = 0) {
+  setUnsent(conversation.id, { ...unsent[conversation.id], ...settings });
+  clearTimeout(typing);
+  typing = setTimeout(save, pause, conversation.id);
+  show();
+}
+
+/** What must go with a request for a reply. */
+export const unsentSettings = () => asChange(unsent[conversation.id] ?? {});
+export const forgetNewChatSettings = () => setUnsent(null, undefined);
+
+export function showSettingsOf({ id, settings }) {
+  const isOther = id !== conversation.id;
+  conversation = { id, settings };
+  show();
+  if (isOther) save(id);
+}
+
+export function showDefaults(fresh) {
+  if (JSON.stringify(fresh) === JSON.stringify(defaults)) return;
+  defaults = fresh;
+  show();
+}
+
+const saveDefaults = async (settings) => showDefaults((await request("PUT", "state", settings)).defaults);
+
+/** Version 0.1 kept the defaults in the browser. If there are others already, these go to this tab's next chat. */
+export async function carryOverDefaults() {
+  const held = recall("settings", null);
+  if (!held) return;
+  if (defaults.system || defaults.temperature !== null) {
+    if (held.system || held.temperature !== null) setUnsent(null, held);
+  } else await saveDefaults(held);
+  remember("settings", null);
 }
 
 export const openSettings = () => dialog.showModal();
 
-export function startSettings(save) {
-  const changed = () => (remember("settings", currentSettings()), save(currentSettings()));
-  $("open-settings").onclick = openSettings;
-  $("system").onchange = slider.onchange = changed;
-  slider.oninput = () => showTemperature(slider.valueAsNumber);
-  $("reset-temperature").onclick = () => (showTemperature(null), slider.focus(), changed());
-}
+$("open-settings").onclick = openSettings;
+$("system").oninput = () => change({ system: $("system").value }, TYPING_PAUSE);
+slider.oninput = () => change({ temperature: slider.valueAsNumber }, TYPING_PAUSE);
+$("reset-temperature").onclick = () => (change({ temperature: null }), slider.focus());
+$("make-default").onclick = reporting(async () => (await saveDefaults(current()), $("system").focus()));

@@ -1,17 +1,19 @@
 // The saved conversations: a page at a time, with search, rename and delete.
 
 import { request } from "./api.js";
-import { $, announce, element, iconButton, pushButton } from "./dom.js";
+import { $, element, iconButton, pushButton, showKeyed } from "./dom.js";
 import { arrowThrough, onEnterOrEscape } from "./keys.js";
 import { reporting } from "./problems.js";
 
 const DAY = 86_400_000;
 const TYPING_PAUSE = 120;
+const UNDO_MILLISECONDS = 10_000;
 const list = $("conversations");
 const narrow = matchMedia("(max-width: 759px)");
 let handlers;
 let currentId = null;
-let lastPeriod;
+let opening = false; // Return is waiting for the results of a search.
+let shown = { query: null, listings: [] };
 let loading = new AbortController();
 
 function period(seconds) {
@@ -30,12 +32,12 @@ const revealingErrors = (action) =>
     }),
   );
 
-function row({ id, title, excerpt }) {
+function row({ id, title, excerpt, match }) {
   const name = element("span.line", { dir: "auto" }, title);
-  const onclick = () => (closeSidebar(), handlers.open(id));
+  const onclick = () => (closeSidebar(), handlers.open(id, match));
   const detail = excerpt && element("span.line.faint", {}, excerpt);
   const opener = element("button.title", { onclick, "data-id": id, "aria-current": id === currentId }, name, detail);
-  const parts = [opener, iconButton("edit", "Rename", rename), iconButton("delete", "Delete", askToDelete)];
+  const parts = [opener, iconButton("edit", "Rename", rename), iconButton("delete", "Delete", () => remove())];
   const node = element("li.conversation", {}, ...parts);
   const restore = () => (node.replaceChildren(...parts), opener.focus());
 
@@ -53,44 +55,66 @@ function row({ id, title, excerpt }) {
     field.select();
   }
 
-  function askToDelete() {
-    const remove = revealingErrors(async () => {
-      await request("DELETE", `conversations/${id}`);
-      handlers.deleted(id);
-      announce("Deleted");
-      $("search").focus();
-      await refreshSidebar();
-    });
-    const cancel = pushButton("Cancel", restore);
-    const buttons = element("div.buttons", {}, cancel, pushButton("Delete", remove, ".danger"));
-    onEnterOrEscape(buttons, null, restore);
-    node.replaceChildren(opener, buttons);
-    cancel.focus();
-  }
+  const remove = revealingErrors(async () => {
+    if (node.inert) return;
+    node.inert = true;
+    await request("DELETE", `conversations/${id}`).finally(() => (node.inert = false));
+    node.remove();
+    offerUndo(id, name.textContent, handlers.deleted(id));
+    await refreshSidebar();
+  });
 
   return node;
 }
 
-const load = revealingErrors(async (offset) => {
+function offerUndo(id, title, wasOpen) {
+  const undo = revealingErrors(async () => {
+    offer.remove();
+    await request("POST", `conversations/${id}/undelete`);
+    if (wasOpen && currentId === null) await handlers.open(id);
+    $("search").focus();
+    await refreshSidebar();
+  });
+  const offer = element("div", {}, element("span.line", {}, `Deleted “${title}”`), pushButton("Undo", () => undo()));
+  $("deleted").append(offer);
+  $("search").focus();
+  setTimeout(() => offer.remove(), UNDO_MILLISECONDS);
+}
+
+/** Shows those that are shown now, and a page more if asked. Resolves to true unless it failed or was overtaken. */
+const load = revealingErrors(async ({ more = false } = {}) => {
   loading.abort();
-  loading = new AbortController();
+  const { signal } = (loading = new AbortController());
   const query = $("search").value.trim();
-  const page = await request("GET", `conversations?${new URLSearchParams({ query, offset })}`, undefined, loading.signal);
-  if (!offset) {
-    list.replaceChildren();
-    lastPeriod = null;
-  }
-  for (const listing of page.conversations) {
-    const heading = period(listing.updated);
-    if (heading !== lastPeriod) list.append(element("li.period", {}, (lastPeriod = heading)));
-    list.append(row(listing));
-  }
+  const least = query === shown.query ? shown.listings.length : 0;
+  const listings = more && least ? [...shown.listings] : [];
+  let page;
+  do {
+    page = await request("GET", `conversations?${new URLSearchParams({ query, offset: listings.length })}`, undefined, signal);
+    listings.push(...page.conversations);
+  } while (page.more && listings.length < least);
+  showRows(listings);
+  shown = { query, listings };
   $("more").hidden = !page.more;
   $("no-conversations").textContent = list.firstChild ? "" : query ? "No results" : "No conversations yet";
+  return true;
 });
 
+/** Rows that have not changed or moved stay, with the keyboard's place and an open rename. */
+function showRows(listings) {
+  const makers = new Map();
+  for (const listing of listings) {
+    const heading = period(listing.updated);
+    if (!makers.has(heading)) makers.set(heading, () => element("li.period", {}, heading));
+    makers.set(JSON.stringify([listing.id, listing.title, listing.excerpt, listing.match]), () => row(listing));
+  }
+  const focused = document.activeElement.closest(".conversation")?.querySelector(".title")?.dataset.id;
+  showKeyed(list, makers);
+  if (focused && !list.contains(document.activeElement)) list.querySelector(`[data-id="${focused}"]`)?.focus();
+}
+
 const isShown = () => !narrow.matches || $("sidebar").classList.contains("open");
-export const refreshSidebar = async () => isShown() && !list.contains(document.activeElement) && load(0);
+export const refreshSidebar = async () => isShown() && !opening && load();
 
 export function markCurrent(id) {
   currentId = id;
@@ -114,15 +138,19 @@ export function closeSidebar() {
   return true;
 }
 
-/** `open(id)` and `deleted(id)` tell the chat. */
+/** `open(id, match)` and `deleted(id)` tell the chat. The latter returns whether that one was open. */
 export function startSidebar(chat) {
   handlers = chat;
   let typing;
-  $("search").oninput = () => (clearTimeout(typing), (typing = setTimeout(load, TYPING_PAUSE, 0)));
-  onEnterOrEscape($("search"), () => list.querySelector(".title")?.click());
+  $("search").oninput = () => (clearTimeout(typing), (typing = setTimeout(load, TYPING_PAUSE)));
+  onEnterOrEscape($("search"), async () => {
+    clearTimeout(typing);
+    opening = true;
+    if (await load().finally(() => (opening = false))) list.querySelector(".title")?.click();
+  });
   $("open-sidebar").onclick = openSidebar;
   $("close-sidebar").onclick = $("scrim").onclick = closeSidebar;
-  $("more").onclick = () => load(list.querySelectorAll(".conversation").length);
+  $("more").onclick = () => load({ more: true });
   new IntersectionObserver(([more]) => more.isIntersecting && $("more").click()).observe($("more"));
   narrow.onchange = () => (closeSidebar(), refreshSidebar());
   arrowThrough($("sidebar"), "#search, .title");

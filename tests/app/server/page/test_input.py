@@ -2,9 +2,13 @@
 
 import pytest
 from playwright.sync_api import expect
-from support.browser import WINDOW, send
+from support.browser import WINDOW, button, exchange, open_saved, send
+from support.chats import save
+from support.server import wait_until
 
 from mlx_run.app.chat.conversation import Attachment
+from mlx_run.app.chat.defaults import new_conversation
+from mlx_run.app.chat.store import History
 
 DROP = """([name, bytes]) => {
     const dataTransfer = new DataTransfer();
@@ -51,10 +55,11 @@ def test_files_that_are_not_small_utf8_are_refused_by_name(page):
         "is an image": b"\x89PNG\0",
         "is over the limit of 1 MiB": b"a" * (2**20 + 1),
     }
-    for words, content in refusals.items():
-        with page.expect_file_chooser() as chooser:
-            page.get_by_role("button", name="Attach a text file").click()
-        chooser.value.set_files({"name": "<b>.txt", "mimeType": "text/plain", "buffer": content})
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Attach a text file").click()
+    files = [{"name": "<b>.txt", "mimeType": "text/plain", "buffer": content} for content in refusals.values()]
+    chooser.value.set_files(files)
+    for words in reversed(refusals):
         expect(page.get_by_role("alert")).to_contain_text(f"<b>.txt {words}")
     expect(page.locator("#draft")).to_have_value("My draft")
     expect(page.locator("#attachments li")).to_have_count(0)
@@ -101,3 +106,77 @@ def test_without_the_secret_the_page_says_what_to_do(server, visit):
     expect(page.get_by_text("Ask anything")).to_be_visible()
     expect(page.get_by_role("alert")).to_be_empty()
     assert server.page_url.partition("=")[2] not in page.evaluate("JSON.stringify([localStorage, sessionStorage])")
+
+
+def test_return_waits_for_an_upload_and_text_is_never_taken_for_a_file(page, puppet):
+    held = []
+    page.route("**/app/attachments*", lambda route: held.append(route))
+    with page.expect_request("**/app/attachments*"):
+        page.evaluate(DROP, ["a.txt", list(b"attached")])
+    send(page, "b.txt:\n```\ntyped\n```")
+    wait_until(lambda: page.evaluate("1") and held)
+    held[0].continue_()
+    expect(page.locator(".bubble .file")).to_have_text(["a.txtattached"], timeout=10_000)
+    assert "attached" in puppet.asked().messages[0]["content"]
+
+
+def test_a_system_prompt_that_is_being_typed_outlives_a_reload(page, puppet):
+    for _ in ("a new chat", "a saved one"):
+        button(page, "Settings").click()
+        page.locator("#system").press("End")
+        page.keyboard.type("Be brief.")
+        typed = page.locator("#system").input_value()
+        page.reload()
+        expect(page.locator("#system")).to_have_value(typed, timeout=10_000)
+        exchange(page, puppet, "Hello", typed)
+        assert History().get(1).system == typed
+
+
+def test_defaults_are_carried_over_and_change_only_when_asked(server, page, puppet, visit):
+    def defaults():
+        return new_conversation().system, new_conversation().options
+
+    page.evaluate("""localStorage["mlx-run.settings"] = '{"system": "Held", "temperature": 0.2}'""")
+    save("Old", "Chat")
+    open_saved(page)
+    assert defaults() == ("Held", {"temperature": 0.2})
+    button(page, "Settings").click()
+    page.get_by_role("slider").fill("1.5")
+    wait_until(lambda: page.evaluate("1") and History().get(1).options == {"temperature": 1.5})
+    other = visit(server.page_url)
+    button(other, "New chat").click()
+    expect(other.locator("#system")).to_have_value("Held")
+
+    page.locator("#system").fill("Chosen")
+    button(page, "Use for new chats").click()
+    expect(other.locator("#system")).to_have_value("Chosen")
+    other.reload()
+    send(other, "Hello")
+    assert (puppet.asked().options, defaults()) == ({"temperature": 1.5}, ("Chosen", {"temperature": 1.5}))
+
+
+# The lowest contrast of muted text and placeholders over each of the page's surfaces, bare and under each fill.
+LOWEST_CONTRAST = """() => {
+    const style = getComputedStyle(document.documentElement);
+    const canvas = document.createElement("canvas").getContext("2d", {willReadFrequently: true});
+    const luminance = (names, alpha = 1) => {
+        for (const name of names) {
+            canvas.globalAlpha = name === "faint" ? alpha : 1;
+            canvas.fillStyle = style.getPropertyValue(`--${name}`);
+            canvas.fillRect(0, 0, 1, 1);
+        }
+        const linear = (value) => value <= 0.04045 ? value / 12.92 : ((value + 0.055) / 1.055) ** 2.4;
+        const [red, green, blue] = [...canvas.getImageData(0, 0, 1, 1).data].map((byte) => linear(byte / 255));
+        return 0.2126 * red + 0.7152 * green + 0.0722 * blue + 0.05;
+    };
+    const alpha = +getComputedStyle(draft, "::placeholder").opacity;
+    const grounds = ["page", "side", "raised"].flatMap((name) => [[name], [name, "fill"], [name, "strong-fill"]]);
+    const ratios = grounds.map((ground) => luminance([...ground, "faint"], alpha) / luminance(ground));
+    return Math.min(...ratios.map((ratio) => Math.max(ratio, 1 / ratio)));
+}"""
+
+
+def test_muted_text_has_enough_contrast(page):
+    for scheme in ("dark", "light"):
+        page.emulate_media(color_scheme=scheme)
+        assert page.evaluate(LOWEST_CONTRAST) >= 4.5, scheme

@@ -68,6 +68,11 @@ def test_maths_and_code_keep_their_marks(text):
     assert render(f"{text}\n**bold**") == f"<p>{text}<br />\n<strong>bold</strong></p>\n"
 
 
+def test_bare_addresses_are_links_and_file_names_are_not():
+    html = render("See https://a.invalid/b_c_d, main.py and `http://e.invalid`.")
+    assert re.findall('href="(.*?)"', html) == ["https://a.invalid/b_c_d"]
+
+
 def test_tables_align_by_class():
     assert '<td class="right">2</td>' in render("a|b\n-|-:\n1|2")
 

@@ -1,28 +1,18 @@
 """Replies in the browser, with a puppet for a model."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import httpx
-import pytest
 from playwright.sync_api import expect
-from support.browser import send
+from support.browser import button, exchange, send, transcript
+from support.chats import fill_the_disk
+from support.chats import shown as saved
 from support.hostile import HOSTILE
 from support.server import running_server, wait_until
 
-from mlx_run.app.chat.conversation import Message
 from mlx_run.app.chat.store import History
 from mlx_run.app.exchange.options import Options
-from mlx_run.errors import ContextOverflowError, MemoryLimitError, NumericalError
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def exchange(page, puppet, question, answer):
-    send(page, question)
-    puppet.asked().say(answer).end()
-    expect(page.locator(".assistant:last-child:not([aria-busy])")).to_contain_text(answer)
+from mlx_run.errors import MemoryLimitError, NumericalError
 
 
 @contextmanager
@@ -34,10 +24,6 @@ def watching_late(page):
     address, _, secret = page.url.partition("#secret=")
     httpx.get(f"{address}app/conversations/1/reply", headers={"Authorization": f"Bearer {secret}"}, trust_env=False)
     page.unroute_all()
-
-
-def saved(conversation=1):
-    return [message.content for message in History().get(conversation).messages]
 
 
 def test_hostile_markdown_does_nothing(page, puppet):
@@ -114,25 +100,6 @@ def test_a_reply_stays_in_its_own_chat(page, puppet):
     expect(button(page, "Stop")).to_be_visible()
 
 
-def test_retry_and_edit_replace_what_follows(page, puppet):
-    exchange(page, puppet, "First", "One")
-    exchange(page, puppet, "Second", "Two")
-    button(page, "Retry").click()
-    stream = puppet.asked()
-    assert [message["content"] for message in stream.messages] == ["First", "One", "Second"]
-    stream.say("Deux").end()
-    expect(page.locator(".assistant:not([aria-busy]) .markdown")).to_have_text(["One", "Deux"])
-    assert saved() == ["First", "One", "Second", "Deux"]
-
-    for wording in ("Premier", "Erste"):
-        button(page, "Edit").first.click()
-        page.get_by_role("textbox", name="Edit message").fill(wording)
-        page.keyboard.press("Enter")
-        puppet.asked().say(f"{wording}!").end()
-        expect(page.locator(".bubble, .assistant:not([aria-busy]) .markdown")).to_have_text([wording, f"{wording}!"])
-        assert saved() == [wording, f"{wording}!"]
-
-
 def test_a_greedy_model_samples_its_retry(page, puppet):
     puppet.defaults = Options(temperature=0)
     send(page, "First")
@@ -146,20 +113,6 @@ def test_a_retry_that_is_stopped_at_once_keeps_the_old_reply(page, puppet):
     button(page, "Retry").click()
     puppet.asked()
     button(page, "Stop").click()
-    expect(page.get_by_role("article", name="Reply")).to_contain_text("One")
-
-
-def test_a_failed_edit_loses_neither_wording(page, puppet):
-    exchange(page, puppet, "First", "One")
-    puppet.refusal = ContextOverflowError("5,000 tokens do not fit 4,096.")
-    page.keyboard.press("ArrowUp")
-    page.keyboard.type(", reworded")
-    page.keyboard.press("Enter")
-    expect(page.locator(".problem")).to_contain_text("5,000 tokens")
-    page.reload()
-    expect(page.get_by_role("article")).to_have_text(["First, reworded"])
-    expect(button(page, "Edit message")).to_be_visible()
-    button(page, "Undo the edit").click()
     expect(page.get_by_role("article", name="Reply")).to_contain_text("One")
 
 
@@ -195,30 +148,10 @@ def test_a_stopped_server_keeps_the_reply_and_the_draft(server, page, puppet):
         expect(page.locator("#draft")).to_have_value("")
 
 
-@pytest.mark.parametrize("when", ["between turns", "in mid-reply", "in an unwatched reply"])
-def test_the_terminal_chat_may_use_the_same_conversation(page, puppet, when):
-    def add_elsewhere():
-        History().append(History().get(1), Message("user", "Elsewhere"), Message("assistant", "There"))
-
-    exchange(page, puppet, "First", "One")
-    if when == "between turns":
-        add_elsewhere()
-    with watching_late(page) if "unwatched" in when else nullcontext():
-        send(page, "Second")
-        stream = puppet.asked()
-        if when != "between turns":
-            add_elsewhere()
-        stream.say("Two").end()
-    expected = ["First", "One", *["Elsewhere", "There"] * (when == "between turns"), "Second", "Two"]
-    expect(page.locator(".bubble, .assistant:not([aria-busy]) .markdown")).to_have_text(expected)
-    assert "Elsewhere" in saved()
-
-
 def test_settings_reach_the_model_and_notices_reach_the_user(page, puppet):
     page.keyboard.press("ControlOrMeta+,")
     page.keyboard.type("Be brief.")
     page.get_by_role("slider").fill("1.25")
-    page.keyboard.press("Escape")
     page.reload()
     expect(page.get_by_text("Ask anything")).to_be_visible()
     send(page, "Hello")
@@ -242,3 +175,74 @@ def test_a_reply_that_ends_unwatched_keeps_its_notices(page, puppet):
     expect(notices).to_have_text(["Left out the <b>2</b> oldest messages."])
     page.reload()
     expect(notices).to_have_text(["Left out the <b>2</b> oldest messages."])
+
+
+def test_a_growing_reply_is_in_the_store(page, puppet):
+    send(page, "Hello")
+    stream = puppet.asked().say("Half")
+    wait_until(lambda: saved() == ["Hello", "Half"])
+    assert History().get(1).messages[1].finish_reason == "interrupted"
+    stream.say(" more")
+    wait_until(lambda: saved() == ["Hello", "Half more"])
+    stream.end(NumericalError("Broken."))
+    expect(page.locator(".assistant .ending")).to_have_text("Cut off")
+
+
+def test_a_full_disk_costs_no_message(page, puppet, monkeypatch):
+    with monkeypatch.context() as patch:
+        fill_the_disk(patch)
+        exchange(page, puppet, "First", "One")
+        exchange(page, puppet, "Second", "Two")
+        expect(page.locator(".problem")).to_contain_text("Not saved")
+    expect(page.locator(".problem")).to_have_count(0)
+    exchange(page, puppet, "Third", "Three")
+    assert saved() == ["First", "One", "Second", "Two", "Third", "Three"]
+
+
+def test_a_double_click_on_send_does_not_stop_the_reply(page, puppet):
+    page.locator("#draft").fill("Hello")
+    button(page, "Send").click()
+    expect(button(page, "Stop")).to_be_visible()
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    stream = puppet.asked().say("Still")
+    expect(page.get_by_text("Still")).to_be_visible()
+    stream.say(" going").end()
+    expect(transcript(page)).to_have_text(["Hello", "Still going"])
+
+
+def test_try_again_after_a_lost_answer_sends_the_message_once(page, puppet):
+    for count, (question, answer) in enumerate([("First", "One"), ("Second", "Two")], 1):
+        page.route("**/app/replies*", lambda route: (route.fetch(), route.abort()), times=1)
+        send(page, question)
+        expect(page.get_by_role("alert")).to_contain_text("not answering")
+        puppet.asked().say(answer).end()
+        wait_until(lambda: History().get(1).messages[-1].finish_reason == "stop")
+        button(page, "Try again").click()
+        expect(page.locator("#draft")).to_have_value("")
+        assert [each.message_count for each in History().listings()] == [2 * count]
+    expect(transcript(page)).to_have_text(["First", "One", "Second", "Two"])
+
+
+def test_code_and_a_selection_can_be_copied_while_the_reply_streams(page, puppet):
+    send(page, "Hello")
+    stream = puppet.asked().say("Filler.\n\n" * 30 + "```\nfirst\n")
+    expect(page.locator("code")).to_be_in_viewport()
+    button(page, "Copy code").hover()
+    page.mouse.down()
+    stream.say("second\nthird\n```\n\nSome words")
+    expect(page.get_by_text("Some words")).to_be_attached()
+    page.mouse.up()
+    expect(page.locator("#announcement")).to_have_text("Copied", timeout=5000)
+    assert page.evaluate("navigator.clipboard.readText()") == "first\nsecond\nthird"
+    page.get_by_text("Some words").select_text()
+    stream.say(" and more.\n\nThe next paragraph is long enough to settle it.")
+    expect(page.get_by_text("The next paragraph")).to_be_attached()
+    assert page.evaluate("String(getSelection())").startswith("Some words")
+
+
+def test_unfolding_a_long_message_offers_the_way_back_to_the_end(page, puppet):
+    exchange(page, puppet, "line\n" * 200, "One")
+    button(page, "Show all").click()
+    button(page, "Scroll to the end").click(timeout=5000)
+    expect(page.locator(".assistant")).to_be_in_viewport()

@@ -2,13 +2,18 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
-from support.server import client_for
+from support.chats import save
+from support.server import client_for, running_server
+from support.tiny import write_tiny
 
-from mlx_run.app.chat.conversation import Conversation, Message
 from mlx_run.app.chat.store import History
+from mlx_run.app.library.catalog import catalog_model
+from mlx_run.app.server.page import conversations
 from mlx_run.app.server.page.routes import STATIC, page_routes
+from mlx_run.app.server.web.secret import page_secret
 
 MODEL = "tests/puppet"
 
@@ -22,7 +27,7 @@ def test_all_but_the_files_need_the_secret(server):
     with client_for(server) as stranger:
         for route in page_routes(server.worker):
             for method in route.methods:
-                response = stranger.request(method, route.path.replace("{id:int}", "1"))
+                response = stranger.request(method, route.path.replace("{id}", "1"))
                 assert response.status_code == (200 if route.path in files else 401), route.path
         policy = stranger.get("/").headers["content-security-policy"]
     assert policy.startswith("default-src 'none'")
@@ -33,10 +38,14 @@ def test_bad_requests_get_a_line_and_save_nothing(client):
     ask = {"model": MODEL, "text": "Hello"}
     refusals = [
         (400, "POST", "/replies", ask | {"text": " \n"}),
-        (400, "POST", "/replies", ask | {"temperature": -1}),
+        (400, "POST", "/replies", ask | {"options": {"temperature": -1}}),
         (400, "POST", "/replies", {"text": "Hello"}),
         (404, "POST", "/replies", ask | {"conversation": 10**30}),
-        (409, "POST", "/replies", ask | {"replace": 5}),
+        (400, "POST", "/replies", ask | {"edit": 5}),
+        (400, "POST", "/replies", ask | {"model": "/etc"}),
+        (404, "POST", "/conversations/7/undelete", None),
+        (400, "GET", "/conversations/x", None),
+        (400, "PUT", "/state", {"temperature": -1}),
         (404, "PATCH", "/conversations/7", {"title": "x"}),
         (404, "DELETE", "/conversations/7", None),
         (400, "GET", "/conversations?offset=-1", None),
@@ -49,11 +58,12 @@ def test_bad_requests_get_a_line_and_save_nothing(client):
     assert History().listings() == []
 
 
-@pytest.mark.parametrize("name", ["{machine}/.lmstudio/models/tests/puppet", "owner/repo"])
-def test_a_model_is_never_a_path_or_a_download(client, machine, name):
-    client.post("/replies", json={"model": name.format(machine=machine), "text": "Hello"})
+@pytest.mark.parametrize("name", [".lmstudio/models/tests/puppet", "owner/repo"])
+def test_a_model_is_never_a_path_or_a_download(client, machine, monkeypatch, name):
+    monkeypatch.chdir(machine)
+    client.post("/replies", json={"model": name, "text": "Hello"})
     watch(client)
-    error = client.get("/conversations/1").json()["reply"]["error"]
+    error = client.get("/conversations/1").json()["failure"]
     assert (error["about"], "on this computer" in error["message"]) == ("model", True)
 
 
@@ -67,13 +77,36 @@ def test_one_reply_at_a_time_and_deleting_stops_it(client, puppet):
 
 
 def test_options_set_in_the_terminal_are_kept(client, puppet):
-    History().append(Conversation(options={"think": False, "top_k": 3, "temperature": 1.0}), Message("user", "Hello"))
-    client.post("/replies", json={"model": MODEL, "conversation": 1, "temperature": 0})
+    save("Hello", options={"think": False, "top_k": 3, "temperature": 1.0})
+    client.post("/replies", json={"model": MODEL, "conversation": 1, "retry": 1, "options": {"temperature": 0}})
     assert puppet.asked().options == {"think": False, "top_k": 3, "temperature": 0}
 
 
 def test_an_unforeseen_fault_is_reported_without_its_details(client, puppet):
     puppet.refusal = RuntimeError("/private/path")
     client.post("/replies", json={"model": MODEL, "text": "Hello"})
-    assert watch(client)[-1]["end"] == 1
-    assert "standard error" in client.get("/conversations/1").json()["reply"]["error"]["message"]
+    assert watch(client)[-1]["end"]
+    assert "standard error" in client.get("/conversations/1").json()["failure"]["message"]
+
+
+def test_the_copy_that_undoes_a_deletion_is_dropped(client, monkeypatch):
+    monkeypatch.setattr(conversations, "UNDO_SECONDS", 0)
+    save("Hello")
+    client.delete("/conversations/1")
+    assert "too late" in client.post("/conversations/1/undelete").json()["error"]["message"]
+
+
+def test_the_picker_lists_each_model_that_chats_once(puppet, machine):
+    folder = machine / ".lmstudio/models/tests"
+    (folder / "link").symlink_to(folder / "puppet")
+    base = write_tiny(folder / "base")
+    for file in base.glob("*"):
+        if file.suffix == ".jinja":
+            file.unlink()
+        elif file.name == "tokenizer_config.json":
+            file.write_text(json.dumps(json.loads(file.read_text()) | {"chat_template": None}))
+    (machine / Path(catalog_model("qwen3").ref).name).symlink_to(folder / "puppet")
+    with running_server(machine / "Qwen3-4B-Q4_K_M.gguf") as server, client_for(server) as client:
+        library = client.get("/app/models", headers={"Authorization": f"Bearer {page_secret()}"}).json()
+    assert [model["name"] for model in library["installed"]] == ["Qwen3-4B-Q4_K_M.gguf"]
+    assert {"starcoder", "qwen3", "starter"} & {model["name"] for model in library["suggested"]} == {"starter"}

@@ -1,0 +1,34 @@
+"""What a conversation starts with, and how it names its model."""
+
+from pathlib import Path
+
+from mlx_run.app.chat.conversation import Conversation, with_options
+from mlx_run.app.library.files import exists
+from mlx_run.app.library.stores import find_stored
+from mlx_run.app.system.settings import Setting
+from mlx_run.errors import ModelNotFoundError
+
+SYSTEM: Setting[str] = Setting("chat_system", "", lambda value: isinstance(value, str))
+TEMPERATURE: Setting[float | None] = Setting("chat_temperature", None, lambda value: type(value) in (int, float))
+
+
+def new_conversation() -> Conversation:
+    return Conversation(system=SYSTEM.get(), options=with_options({}, {"temperature": TEMPERATURE.get()}))
+
+
+def set_defaults(system: str, temperature: float | None) -> None:
+    SYSTEM.set(system)
+    TEMPERATURE.set(temperature)
+
+
+def model_ref(name: str, path: Path) -> str:
+    """What leads to the same model later, from any folder: its name if it is listed under that, or else its path."""
+    stored = find_stored(name)
+    return name if stored and stored.path.absolute() == path.absolute() else str(path.absolute())
+
+
+def own_model(conversation: Conversation) -> str | None:
+    """What to load to go on with it. None, the default model, is only for one that never had a model."""
+    if conversation.model.startswith("/") and not exists(Path(conversation.model)):
+        raise ModelNotFoundError(f"This conversation's model, {conversation.model}, is gone: name one with -m.")
+    return conversation.model or None

@@ -1,0 +1,160 @@
+"""A chat in the terminal: its model, and what is printed of each step."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.text import Text
+
+from mlx_run.app.chat.chat import Chat, Turn
+from mlx_run.app.chat.conversation import Attachment, Conversation, Message
+from mlx_run.app.chat.defaults import model_ref
+from mlx_run.app.console.output import printable, progress_bar
+from mlx_run.app.console.replies import describe_stats
+from mlx_run.app.exchange.reply import Reply
+from mlx_run.app.library.resolve import resolve
+from mlx_run.app.terminal.keyboard import on_interrupt
+from mlx_run.app.terminal.screen import ReplyView
+from mlx_run.app.terminal.transcript import print_messages
+from mlx_run.errors import Error
+
+if TYPE_CHECKING:
+    from mlx_run.app.api.model import Model
+
+_RECAP_MESSAGES, _RECAP_QUESTION_LINES = 4, 6
+
+
+class Session:
+    def __init__(
+        self,
+        console: Console,
+        chat: Chat,
+        load: Callable[[str | None], "Model"],
+        complete_model: Callable[[str], Iterable[str]],
+        *,
+        stats: bool = False,
+    ) -> None:
+        """`load(None)` gives the model that the command asked for."""
+        self.console = console
+        self.chat = chat
+        self.complete_model = complete_model
+        self.attachments: list[Attachment] = []
+        """Files for the next message."""
+        self.draft = ""
+        """What the next prompt starts with."""
+        self._load = load
+        self._ref: str | None = None
+        self._model: Model | None = None
+        self._own_ref = ""
+        self._stats = stats
+        self._seen = chat.conversation
+
+    @property
+    def conversation(self) -> Conversation:
+        return self.chat.conversation
+
+    @property
+    def model(self) -> "Model":
+        return self._model or self._use(self._ref)
+
+    def switch_model(self, ref: str) -> None:
+        """Two models may not fit together, so the old one goes first; after a failure it loads again when needed."""
+        with progress_bar() as progress:
+            resolve(ref, progress=progress)
+        if self._model:
+            self._model.close()
+        self._model = None
+        self._use(ref)
+
+    def say(self, text: str, style: str = "dim") -> None:
+        self.console.print(Text(printable(text) + "\n", style))
+
+    def start_new(self) -> None:
+        old = self.conversation
+        self.chat = Chat(Conversation(old.model, old.system, old.options), self.chat.history)
+        self._seen = self.conversation
+
+    def recap(self, messages: Sequence[Message]) -> None:
+        """Print the last few."""
+        if len(messages) > _RECAP_MESSAGES:
+            self.say(f"The last {_RECAP_MESSAGES} of {len(messages):,} messages:")
+        print_messages(self.console, self.conversation, messages[-_RECAP_MESSAGES:], _RECAP_QUESTION_LINES)
+
+    def has_news(self) -> bool:
+        """Whether another window has changed the conversation. A reply that it is writing is news once it ends."""
+        self.chat.refresh()
+        now, seen = self.conversation, self._seen
+        if now.revision == seen.revision or any(message.is_growing for message in now.tree.values()):
+            return self.chat.deleted
+        return True
+
+    def tell_news(self) -> None:
+        seen = self._seen
+        if self.chat.deleted:
+            self.say(f"Conversation {seen.id} was deleted in another window. This is a new one.")
+            self.start_new()
+            return
+        self.chat.follow()
+        now = self._seen = self.conversation
+        known = {self.chat.find(each) for each in seen.tree}
+        shown = {self.chat.find(message.id) for message in seen.messages if message.writer is None}
+        if added := [message for message in now.messages if message.id not in shown]:
+            self.say("From another window:")
+            self.recap(added)
+        if now.tree.keys() - known - {message.id for message in added}:
+            self.say("Another window has added a version. /version lists them.")
+        if (now.system, now.options) != (seen.system, seen.options):
+            self.say("Another window has changed the settings. /system and /set show them.")
+
+    def settle(self) -> None:
+        """After each of the user's own steps, which are no news."""
+        self._seen = self.conversation
+        if self.chat.problem:
+            self.say(f"Not saved, but kept until it can be. {self.chat.problem}", "red")
+
+    def send(self, words: str) -> None:
+        """If this raises, the message was not taken."""
+        self.answer(self.chat.send(words, self.attachments))
+        self.attachments = []
+
+    def answer(self, turn: Turn) -> None:
+        model = self.model
+        with progress_bar() as progress, turn.open(model, progress) as stream, on_interrupt(stream.cancel):
+            if self.conversation.model != self._own_ref:  # another window may have chosen another
+                self.chat.change(model=self._own_ref)
+            for line in stream.reply.notices:
+                self.say(line)
+            try:
+                with closing(ReplyView(self.console)) as view, turn.recording(stream) as pieces:
+                    for piece in pieces:
+                        view.show(piece)
+            except Error as error:
+                self.say(f"{error} /retry asks again.", "red")
+            else:
+                progress("Reading the prompt", 1, 1)  # a stopped prefill would leave its bar
+                self._conclude(turn, stream.reply)
+        for name, message in (("message", turn.question), ("reply", turn.answer)):
+            if message and len(versions := self._versions(message)) > 1 and versions[-1] not in self._seen.tree:
+                self.say(f"That {name} is version {len(versions)}/{len(versions)}. /version shows the others.")
+
+    def _versions(self, message: Message) -> list[int]:
+        return [each.id for each in self.conversation.children(self.chat.find(message.parent))]
+
+    def _use(self, ref: str | None) -> "Model":
+        self._model, self._ref = self._load(ref), ref
+        self._own_ref = model_ref(self._model.name, self._model.path)
+        self.chat.change(model=self._own_ref)
+        return self._model
+
+    def _conclude(self, turn: Turn, reply: Reply) -> None:
+        if reply.finish_reason == "cancelled":
+            self.say("Stopped." if turn.answer else "Stopped. /retry asks again.")
+        elif reply.finish_reason == "length":
+            at_limit = reply.stats.reply_tokens == self.conversation.options.get("max_tokens")
+            cause = "/set max_tokens default lifts that limit" if at_limit else "the context is full; /new empties it"
+            self.say(f"Cut after {reply.stats.reply_tokens:,} tokens: {cause}.")
+        elif not reply.text.strip():
+            self.say("The reply is empty. /retry asks again.")
+        if self._stats:
+            self.say(describe_stats(reply.stats))
