@@ -151,4 +151,4 @@ def _refuse_non_models(checkpoint: Checkpoint) -> None:
 def _other_quantisation(checkpoint: Checkpoint) -> str | None:
     settings = checkpoint.metadata.get("quantization_config")
     method = settings.get("quant_method") if isinstance(settings, dict) else None
-    return None if method in (None, "mxfp4") else str(method)
+    return None if method in (None, "mxfp4", "fp8") else str(method)

@@ -9,7 +9,7 @@ from mlx_run.errors import ModelFileError, ModelNotFoundError
 from mlx_run.quant.files.gguf_file import read_gguf
 from mlx_run.quant.files.names import is_companion, part_names, shard_names
 from mlx_run.quant.files.not_models import refuse_impostor
-from mlx_run.quant.files.safetensors_file import join_mxfp4, join_quantised, read_safetensors
+from mlx_run.quant.files.safetensors_file import join_fp8, join_mxfp4, join_quantised, read_safetensors
 from mlx_run.quant.files.tensors import Tensor
 
 MAX_JSON_BYTES = 16 << 20
@@ -90,7 +90,7 @@ def _open_safetensors(folder: Path) -> Checkpoint:
     config = read_json(folder / "config.json")
     if isinstance(quantisation := config.get("quantization"), dict):
         tensors = join_quantised(tensors, quantisation)
-    return Checkpoint(folder, False, config, join_mxfp4(tensors))
+    return Checkpoint(folder, False, config, join_fp8(join_mxfp4(tensors), config.get("quantization_config")))
 
 
 def _weight_files(folder: Path) -> list[Path]:

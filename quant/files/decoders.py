@@ -33,10 +33,10 @@ def decode(rows: Array, stored: StoredType) -> Array:
     if stored.form and stored.scale_type:
         codes, *scaling = mlx_parts(rows, stored)
         scaling = [widen(part, stored.scale_type) if stored.scale_type in DTYPES else part for part in scaling]
-        return np.array(stored.form.decode([mx.array(part) for part in (codes.view(np.uint32), *scaling)]))
+        return np.array(stored.form.decode([mx.array(part.copy()) for part in (codes.view(np.uint32), *scaling)]))
     blocks = rows.reshape(-1, stored.size)
     if stored == MXFP4_IN_ORDER:
-        weights = np.array(MXFP4.decode([mx.array(blocks[:, 1:].view(np.uint32)), mx.array(blocks[:, :1])]))
+        weights = np.array(MXFP4.decode([mx.array(blocks[:, 1:].copy().view(np.uint32)), mx.array(blocks[:, :1])]))
     else:
         import gguf
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from mlx_run.errors import ModelFileError, UnsupportedError
 from mlx_run.quant.files.not_models import refuse_impostor
-from mlx_run.quant.files.stored_types import BF16, F16, F32, StoredType
-from mlx_run.quant.files.tensors import MlxQuantisedTensor, OpenFile, StoredTensor, Tensor, check_extents
+from mlx_run.quant.files.stored_types import BF16, F16, F32, FP8, StoredType
+from mlx_run.quant.files.tensors import Fp8Tensor, MlxQuantisedTensor, OpenFile, StoredTensor, Tensor, check_extents
 from mlx_run.quant.forms import MLX_FORMS, MXFP4, Affine
 
 MAX_HEADER_BYTES = 16 << 20
@@ -57,6 +57,30 @@ def join_mxfp4(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         parts = (replace(joined.pop(name), shape=(*leading, 16 * groups)), scales)
         stored = StoredType("MXFP4", 32, 17, MXFP4, scales.type)
         joined[module] = MlxQuantisedTensor(stored, (*leading, 32 * groups), parts)
+    return joined
+
+
+def join_fp8(tensors: dict[str, Tensor], settings: Any) -> dict[str, Tensor]:
+    """Make one tensor of each e4m3 weight and its scales. `settings` is config.json's "quantization_config"."""
+    joined = dict(tensors)
+    for name, codes in tensors.items():
+        if codes.type.name != "F8_E4M3" or len(codes.shape) < 2:
+            continue
+        if (scales := joined.pop(f"{name}_scale_inv", None) or joined.pop(f"{name}_scale", None)) is None:
+            continue
+        for unused in ("activation_scale", "input_scale"):  # for rounding activations to e4m3 too
+            joined.pop(name.removesuffix(".weight") + ("." if name.endswith(".weight") else "_") + unused, None)
+        *stack, rows, columns = codes.shape
+        stated = settings.get("weight_block_size") if isinstance(settings, dict) else None
+        is_tile = isinstance(stated, list) and len(stated) == 2 and all(type(n) is int and n > 0 for n in stated)
+        tiles = [*([stated] if is_tile else []), (128, 128), (1, columns), (rows, columns)]
+        shapes = {
+            (*stack, -(-rows // max(high, 1)), -(-columns // max(wide, 1))): (high, wide) for high, wide in tiles[::-1]
+        }
+        tile = (rows, columns) if math.prod(scales.shape) in (1, math.prod(stack)) else shapes.get(scales.shape)
+        if tile is None or scales.type.form is None or codes.type.size != 1:
+            raise ModelFileError(f"The scales of {name!r} do not fit it; download the model again.")
+        joined[name] = Fp8Tensor(FP8, codes.shape, codes, scales, tile)
     return joined
 
 

@@ -35,6 +35,8 @@ def _in_planes(name: str, size: int) -> StoredType:
 
 F32, F16, BF16 = StoredType("F32", 1, 4, DENSE), StoredType("F16", 1, 2, DENSE), StoredType("BF16", 1, 2, DENSE)
 DTYPES = {F32: mx.float32, F16: mx.float16, BF16: mx.bfloat16}
+FP8 = StoredType("FP8", 1, 4, Affine(8, 64))
+"""Read as float32, with its scales applied."""
 # Ollama's first gpt-oss files reuse a retired number for it. Byte j of the codes holds weights 2j and 2j + 1.
 MXFP4_IN_ORDER = StoredType("MXFP4 (Ollama)", 32, 17, MXFP4)
 

@@ -11,9 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_run.errors import ModelFileError, NumericalError
+from mlx_run.quant.files.decoders import widen
 from mlx_run.quant.files.stored_types import StoredType
 
 Bytes = NDArray[np.uint8]
+
+_E4M3 = np.array([(code % 8 + 8 * (code > 7)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)] + [np.nan])
+_E4M3 = np.concatenate([_E4M3, -_E4M3]).astype(np.float32)
 
 
 class OpenFile:
@@ -97,6 +101,31 @@ class MlxQuantisedTensor(Tensor):
 
     def __str__(self) -> str:
         return str(self.parts[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Fp8Tensor(Tensor):
+    """e4m3 numbers, times one float for each matrix or for each tile of it."""
+
+    codes: Tensor
+    scales: Tensor
+    tile: tuple[int, int]
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
+
+    def __str__(self) -> str:
+        return str(self.codes)
+
+    def read(self, start: int, stop: int) -> Bytes:
+        (height, width), rows = self.tile, self.shape[-2]
+        down, across = -(-rows // height), -(-self.columns // width)
+        scales = widen(self.scales.read(0, math.prod(self.scales.shape[:-1])), self.scales.type).reshape(-1, across)
+        matrix, row = np.divmod(np.arange(start, stop), rows)
+        by_row = scales[(matrix * down + row // height) % len(scales)]
+        values = _E4M3.take(self.codes.read(start, stop)) * by_row.repeat(width, axis=1)[:, : self.columns]
+        return values.view(np.uint8)  # type: ignore[no-any-return]
 
 
 def check_extents(tensors: dict[str, StoredTensor], file: OpenFile) -> None:

@@ -48,6 +48,8 @@ class Planner:
         form = stored.planes if planes and stored.planes and self.keeps(stored.planes) else stored.form
         if form is None:
             raise UnsupportedError(f"Weights of type {stored.name!r} are not supported; get another form of the model.")
+        if self.products.dtype == mx.float32 and exact_form(stored)[0] == DENSE:
+            form = DENSE  # any other would round
         if self.quantize and (form == DENSE or self.quantize < form.bits):
             form = Affine(self.quantize, 64)
         if isinstance(form, Affine) and columns % form.group:

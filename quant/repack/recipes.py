@@ -1,7 +1,6 @@
 """How the rows of each stored type become the arrays of a form, by moving bits. No code is rounded here."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -127,6 +126,6 @@ def recipe(stored: StoredType, form: Form, number_type: StoredType) -> Recipe | 
 def exact_form(stored: StoredType) -> tuple[Form, StoredType]:
     """A form and number type that hold the stored weights exactly, and to which there is a recipe."""
     if stored.block == 1:
-        return DENSE, replace(stored, form=DENSE)
+        return DENSE, stored if stored in DTYPES else F32
     keeps_codes = stored.scale_type or stored.name in _AFFINE_GROUPS or stored.name in _MXFP4_RECIPES
     return stored.planes or (keeps_codes and stored.form) or DENSE, F32

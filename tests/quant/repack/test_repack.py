@@ -170,7 +170,8 @@ def test_only_neighbours_of_one_form_fuse_and_the_plan_has_the_real_size():
 
 def test_a_transposed_matrix_keeps_its_values():
     matrix, expected = random_matrix("Q4_K", (32, 256), 0)
-    assert_quantised(repacked(matrix.transposed()), expected.T.copy())
+    np.testing.assert_array_equal(decoded(repacked(matrix.transposed())), expected.T)
+    assert_quantised(repacked(matrix.transposed(), mx.float16), expected.T.copy())
 
 
 def test_a_type_that_cannot_be_a_weight_is_named():
