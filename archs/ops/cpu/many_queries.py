@@ -8,7 +8,7 @@ from mlx_run.quant.jit.assembly import target
 from mlx_run.quant.jit.control import loop, stack, zeroed_stack
 from mlx_run.quant.jit.kernel import Floats, Int, kernel
 from mlx_run.quant.jit.numbers import exp, widen
-from mlx_run.quant.jit.values import F32, I32, Pointer, Type, Value, maximum, minimum, where
+from mlx_run.quant.jit.values import F32, I32, Pointer, Type, Value, fma, maximum, minimum, where
 from mlx_run.quant.jit.vectors import Part, ceil_div, pieces, prefetch, transpose
 
 VECTORS = 2
@@ -22,18 +22,24 @@ def _stage(staged: Pointer, stride: int, entries: Pointer, size: int, count: Val
             staged[i * stride + piece.start] = widen(piece.load(entries + i * size))
 
 
-def _scores(queries: Pointer, keys: list[Pointer], size: int, lane: int = 0, step: int = 1) -> list[Value]:
-    """The sums over every `step`th dimension from `lane` on, in the order of the kernel for few queries."""
-    if step < target().lanes:
-        low, high = (_scores(queries, keys, size, first, 2 * step) for first in (lane, lane + step))
-        return [a + b for a, b in zip(low, high, strict=True)]
-    sums = add_products(
-        [[queries.element(0)]] * len(keys),
-        ceil_div(size - lane, step),
-        lambda i: [key[i * step + lane] for key in keys],
-        lambda i: [queries[i * step + lane]],
-    )
-    return [each for (each,) in sums]
+def _by_halves(terms: list[Value]) -> Value:
+    """Their sum, in the order in which `totals` adds the lanes of a vector."""
+    return terms[0] if len(terms) == 1 else _by_halves(terms[::2]) + _by_halves(terms[1::2])
+
+
+def _scores(queries: Pointer, keys: list[Pointer], size: int) -> list[Value]:
+    """Summed as the kernel for few queries sums them. Only a real loop keeps LLVM from spilling the queries."""
+    lanes, pairs = target().lanes, target().lanes // 2
+    sums = stack(queries.element, pairs * len(keys))
+    with loop(pairs) as pair:
+        chains = [[queries.element(0)] * len(keys) for _ in range(2)]
+        for chain, lane in zip(chains, (pair, pair + pairs), strict=True):
+            for start in range(0, size, lanes):
+                query = (queries + lane)[start]
+                chain[:] = [fma((key + lane)[start], query, each) for key, each in zip(keys, chain, strict=True)]
+        for i, (low, high) in enumerate(zip(*chains, strict=True)):
+            sums[pair * len(keys) + i] = low + high
+    return [_by_halves([sums[pair * len(keys) + i] for pair in range(pairs)]) for i in range(len(keys))]
 
 
 @kernel
