@@ -1,8 +1,10 @@
 """The Chromium that is installed on this machine, driven by Playwright. No browser is ever downloaded."""
 
+import os
 import shutil
 from contextlib import contextmanager
 
+import pytest
 from playwright.sync_api import expect, sync_playwright
 
 PANEL = {"width": 420, "height": 600}
@@ -14,6 +16,10 @@ NAMES = (
     "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
 )
 FLAGS = ("gpu", "quic", "background-networking", "component-update", "sync")
+
+
+def missing(reason):
+    (pytest.fail if "CI_REQUIRE_TOOLS" in os.environ else pytest.skip)(reason)
 
 
 def chromium_path():

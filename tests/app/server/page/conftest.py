@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect
-from support.browser import PANEL, chromium_path, running_chromium
+from support.browser import PANEL, chromium_path, missing, running_chromium
 from support.hub import empty_machine
 from support.puppet import Puppet
 from support.server import client_for, running_server
@@ -17,7 +17,7 @@ expect.set_options(timeout=30_000)
 def browser():
     """Not for the whole session: Playwright keeps an event loop running, which other tests could not use."""
     if not chromium_path():
-        pytest.skip("needs chromium on the PATH")
+        missing("needs chromium on the PATH")
     with running_chromium() as browser:
         yield browser
 
