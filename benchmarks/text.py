@@ -62,7 +62,7 @@ def report(name, load):
         history = [question, {"role": "assistant", "content": MEGABYTE[200:600]}] * 5_000 + [question]
         timed("first chat prompt", lambda: tokenizer.encode_chat([question]))
         timed("next chat prompt", lambda: tokenizer.encode_chat([question]))
-        timed("fit 10,000 messages into 8,192 tokens", lambda: fit_chat(tokenizer, history, 8192))
+        timed("fit 10,000 messages into 8,192 tokens", lambda: fit_chat(tokenizer.encode_chat, history, 8192))
     constrain = partial(Constraint, tokenizer, {"type": "object"}, logit_count=tokenizer.size)
     timed("first constraint", constrain)
     constraint = timed("next constraint", constrain)

@@ -14,10 +14,11 @@ from mlx_run.app.engine.prefixes import Fork
 from mlx_run.app.engine.sampling import Sampler
 from mlx_run.app.engine.scheduler import Engine
 from mlx_run.app.engine.stream import Stream
+from mlx_run.app.exchange.chat_options import ChatOptions
 from mlx_run.app.exchange.options import Options
 from mlx_run.app.exchange.reply import Reply
 from mlx_run.app.text.fitting import fit_chat
-from mlx_run.app.text.parsing import ReplyParser
+from mlx_run.app.text.reading import reply_reader
 from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.errors import ContextOverflowError, Error, InputError
 
@@ -57,31 +58,25 @@ class Model:
         return self.stream(prompt, **options).finish()
 
     def stream(self, prompt: str | Sequence[int], **options: Any) -> Stream:
-        ids = self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
+        ids = self.tokenizer.encode_prompt(prompt, limit=self.context_length) if isinstance(prompt, str) else prompt
         return self._start(ids, self.defaults.merged(**options))
 
     def chat(self, messages: Messages, **options: Any) -> Reply:
         """Answer a conversation, with the reasoning and the tool calls set apart from the text."""
         return self.stream_chat(messages, **options).finish()
 
-    def stream_chat(
-        self,
-        messages: Messages,
-        *,
-        tools: Messages | None = None,
-        think: bool | None = None,
-        drop_old_turns: bool = True,
-        **options: Any,
-    ) -> Stream:
+    def stream_chat(self, messages: Messages, *, drop_old_turns: bool = True, **options: Any) -> Stream:
+        """Also takes the fields of `ChatOptions`."""
+        asked, options = ChatOptions.split(options)
         chosen, dropped = self.defaults.merged(**options), 0
+        encode = partial(self.tokenizer.encode_chat, limit=self.context_length, **asked)
         if drop_old_turns:
             room = max(1, min(chosen.max_tokens or REPLY_ROOM, REPLY_ROOM, self.context_length // 4))
-            ids, dropped = fit_chat(self.tokenizer, messages, self.context_length - room, tools=tools, think=think)
+            ids, dropped = fit_chat(encode, messages, self.context_length - room)
         else:
-            ids = self.tokenizer.encode_chat(messages, tools=tools, think=think)
-        encode = partial(self.tokenizer.encode_chat, tools=tools, think=think)
+            ids = encode(messages)
         forks = chat_forks(encode, messages, ids) if self._engine.takes_snapshots else {}
-        stream = self._start(ids, chosen, chat=self.tokenizer.has_template, tools=tools, forks=forks)
+        stream = self._start(ids, chosen, ChatOptions(**asked), messages, forks)
         if not self.tokenizer.has_template:
             stream.reply.notices.append(f"{self.name} has no chat template, so it continues the text as it is.")
         if dropped:
@@ -95,7 +90,8 @@ class Model:
         return self.stream_infill(prefix, suffix, **options).finish()
 
     def stream_infill(self, prefix: str, suffix: str, **options: Any) -> Stream:
-        return self._start(self.tokenizer.encode_infill(prefix, suffix), self.defaults.merged(**options))
+        ids = self.tokenizer.encode_infill(prefix, suffix, limit=self.context_length)
+        return self._start(ids, self.defaults.merged(**options))
 
     def logits(self, ids: Sequence[int]) -> mx.array:
         """float32 [len(ids), vocabulary]: row i scores the token after ids[i]."""
@@ -130,19 +126,12 @@ class Model:
         self,
         ids: Sequence[int],
         options: Options,
-        chat: bool = False,
-        tools: Messages | None = None,
+        chat: ChatOptions | None = None,
+        messages: Messages = (),
         forks: Mapping[int, Fork] | None = None,
     ) -> Stream:
         engine, prompt = self._engine, self._checked(ids, room=1)
-        constraint = None
-        parser = ReplyParser(self.tokenizer, prompt, stop=options.stop, chat=chat, tools=tools)
-        if options.schema is not None:
-            from mlx_run.app.text.constraint import Constraint
-
-            constraint = Constraint(
-                self.tokenizer, options.schema, logit_count=engine.vocab_size, in_reasoning=parser.in_reasoning
-            )
+        parser, constraint = reply_reader(self.tokenizer, prompt, options, engine.vocab_size, chat, messages)
         sampler = Sampler(options, prompt, engine.vocab_size)
         room = self.context_length - len(prompt)
         return Stream(
@@ -164,7 +153,9 @@ class Model:
             remedy = f" or load the model with a larger context (up to {engine.context_length})" * can_grow
             raise ContextOverflowError(
                 f"The prompt has {len(checked)} tokens, but the context holds {self.context_length}"
-                f"{', the reply included' * room}; shorten it{remedy}."
+                f"{', the reply included' * room}; shorten it{remedy}.",
+                len(checked),
+                self.context_length,
             )
         if (worst := max(checked) if min(checked) >= 0 else min(checked)) not in range(engine.vocab_size):
             raise InputError(f"Token {worst} is not among the model's {engine.vocab_size}, which start at 0.")

@@ -57,7 +57,7 @@ class Job:
         """The tokens that may come next, and after each of the guesses for as long as those are allowed."""
         if self.constraint and not self.ended:
             with self.failing_alone():
-                return [self.constraint.allowed()]
+                return self.constraint.along(guesses)
         return [None] * (len(guesses) + 1)
 
     def accept(self, token: int, logprobs: tuple[Logprob, ...]) -> None:
@@ -74,7 +74,7 @@ class Job:
         if self.constraint:
             self.constraint.advance(token)
         self._emit(replace(self._parser.feed(token), tokens=(token,), logprobs=logprobs))
-        if self._parser.stop_string is not None:
+        if self._parser.done:
             self.end("stop")
         elif len(self.tokens) >= self.limit:
             self.end("length")
@@ -82,8 +82,10 @@ class Job:
     def end(self, reason: FinishReason | None, error: Exception | None = None) -> None:
         if self.ended:
             return
-        if (rest := self._parser.finish()) != Piece():
+        if (rest := self._parser.finish(whole=reason == "stop")) != Piece():
             self._emit(rest)
+        if reason == "stop" and (misfit := self._parser.misfit()):
+            reason, error = None, misfit
         reply = self.reply
         reply.text = "".join(piece.text for piece in self._emitted)
         reply.reasoning = "".join(piece.reasoning for piece in self._emitted)

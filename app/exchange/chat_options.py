@@ -28,7 +28,8 @@ class ChatOptions:
     template_arguments: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        if (not self.callable_tools) & self.must_call:  # both check what they read
+        tools = self.callable_tools
+        if self.must_call and not tools:
             raise InputError("tool_choice requires a tool that tools does not hold. Add it there.")
         if self.reasoning_effort not in (None, *EFFORTS):
             raise InputError(
@@ -42,10 +43,10 @@ class ChatOptions:
             raise InputError(f"template_arguments cannot set {min(taken)}, which comes from the request. Leave it out.")
 
     @classmethod
-    def split(cls, keywords: Mapping[str, Any]) -> "tuple[ChatOptions, dict[str, Any]]":
+    def split(cls, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Those of `keywords` that are a chat's, and the others."""
         others = dict(keywords)
-        return cls(**{field.name: others.pop(field.name, None) for field in fields(cls)}), others
+        return {field.name: others.pop(field.name, None) for field in fields(cls)}, others
 
     @cached_property
     def offered_tools(self) -> list[dict[str, Any]]:

@@ -68,7 +68,7 @@ def stops_by_spelling(controls: dict[str, int], *, can_infill: bool) -> set[int]
     endings = _ENDINGS | _FILE_ENDINGS if can_infill else set(_ENDINGS)
     if "<|observation|>" in controls:  # GLM ends its turn by opening the next one
         endings |= {"<|user|>", "<|observation|>"}
-    if "<|channel|>" in controls:  # gpt-oss writes <|end|> between the parts of one reply
+    if controls.keys() & {"<|channel|>", "<|calls|>"}:  # gpt-oss and Solar write <|end|> between the parts of one reply
         endings.remove("<|end|>")
     return {controls[text] for text in endings if text in controls}
 

@@ -1,24 +1,18 @@
 """Fits a conversation into a budget of tokens."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate
 
-from mlx_run.app.exchange.messages import Message, Tool, checked_messages
-from mlx_run.app.text.tokenizer import Tokenizer
+from mlx_run.app.exchange.messages import Message, checked_messages
 from mlx_run.errors import ContextOverflowError
 
 _CHARACTERS_PER_TOKEN = 6  # generous, so that a conversation that fits is nearly always encoded just once
 
 
 def fit_chat(
-    tokenizer: Tokenizer,
-    messages: Sequence[Message],
-    budget: int,
-    *,
-    tools: Sequence[Tool] | None = None,
-    think: bool | None = None,
+    encode: Callable[[Sequence[Message]], list[int]], messages: Sequence[Message], budget: int
 ) -> tuple[list[int], int]:
     """The prompt with the latest turns, at least half of those that would fit, and the number of messages dropped.
 
@@ -34,7 +28,7 @@ def fit_chat(
 
     @cache
     def prompt(turns: int) -> list[int]:
-        return tokenizer.encode_chat(kept(turns), tools=tools, think=think)
+        return encode(kept(turns))
 
     def overflows(turns: int) -> bool:
         try:

@@ -7,15 +7,16 @@ import json
 import resource
 import signal
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, ClassVar, NoReturn
 
-from jinja2 import Template, meta, nodes
+from jinja2 import Template, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 
 class RefusalError(Exception):
@@ -44,12 +45,12 @@ def tojson(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own escapes HTML and sorts keys, which is not what models were trained on."""
+    value = list(value) if isinstance(value, Iterator) else value  # what `map` gives
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTags, loopcontrols]
-)
+# A template may change lists and dicts, as Kimi's does: each request brings copies of its own.
+ENVIRONMENT = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTags, loopcontrols])
 ENVIRONMENT.filters["tojson"] = tojson
 ENVIRONMENT.globals.update(raise_exception=raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
 
@@ -59,16 +60,9 @@ def compiled(source: str) -> Template:
     return ENVIRONMENT.from_string(source)
 
 
-@lru_cache(maxsize=8)
-def reads_tools(source: str) -> bool:
-    return "tools" in meta.find_undeclared_variables(ENVIRONMENT.parse(source))
-
-
 def answer(source: str, variables: dict[str, Any], characters: int) -> tuple[str, str]:
     """An outcome, and the text or the reason that goes with it."""
     try:
-        if variables.get("tools") and not reads_tools(source):
-            return "no tools", ""
         text = compiled(source).render(variables)
     except RefusalError as refusal:
         return "refused", str(refusal)[:1000]

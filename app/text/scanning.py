@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-THINK_START, THINK_END = "<think>", "</think>"
-
 
 class Scanner:
     """Passes text on up to the first marker, holding back only what may yet become one."""

@@ -26,6 +26,14 @@ _WATCH_SECONDS = 0.005
 _REMEDY = "Use another copy of the model, or give it a raw prompt (--raw)."
 
 
+class TemplateRefusedError(InputError):
+    """The template called raise_exception."""
+
+
+class TemplateFailedError(ModelFileError):
+    """The template broke down on these variables, within its limits."""
+
+
 class Limits(NamedTuple):
     seconds: float
     memory: int
@@ -62,12 +70,12 @@ class _Renderer:
                 process.kill()
 
     def ask(self, request: bytes, limits: Limits) -> tuple[str, str]:
-        outcome, text = "failed", "its process ended"
+        outcome, text = "ended", "its process ended"
         try:
             with suppress(BrokenPipeError):
                 outcome, text = self._exchange(self.start(), request, limits)
         finally:
-            if outcome not in ("text", "refused", "no tools"):  # it may be in mid-answer, or bloated
+            if outcome not in ("text", "refused", "failed"):  # it may be in mid-answer, or bloated
                 self.stop()
         return outcome, text
 
@@ -84,7 +92,7 @@ class _Renderer:
         line = process.stdout.readline()
         if not line.endswith(b"\n"):
             status = process.wait()
-            return ("time", "") if status == -signal.SIGPROF else ("failed", f"its process ended with status {status}")
+            return ("time", "") if status == -signal.SIGPROF else ("ended", f"its process ended with status {status}")
         outcome, text = json.loads(line)
         return outcome, text
 
@@ -126,13 +134,14 @@ def render(source: str, variables: dict[str, Any]) -> str:
 def _error(outcome: str, reason: str, limits: Limits) -> Error:
     reason = one_line(reason.replace(BREAK, ""))
     if outcome == "refused":
-        return InputError(f"The model's chat template refuses these messages: {reason}. Change them, or use --raw.")
-    if outcome == "no tools":
-        return InputError("This model's chat template has no place for tools. Leave tools out, or use another model.")
+        return TemplateRefusedError(
+            f"The model's chat template refuses these messages: {reason}. Change them, or use --raw."
+        )
     cause = {
         "time": f"did not end within {limits.seconds:.1f} s",
         "memory": f"needs more than {limits.memory / 1e6:.0f} MB of memory",
         "length": f"wrote more than {limits.characters:,} characters",
-        "failed": f"failed: {reason}",
-    }[outcome]
-    return ModelFileError(f"The model's chat template {cause}. {_REMEDY}")
+    }.get(outcome, f"failed: {reason}")
+    return (TemplateFailedError if outcome == "failed" else ModelFileError)(
+        f"The model's chat template {cause}. {_REMEDY}"
+    )

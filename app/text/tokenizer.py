@@ -4,17 +4,22 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer as Backend
 from tokenizers import normalizers, processors
 
-from mlx_run.app.exchange.messages import Message, Tool, checked_messages, checked_tools, map_strings
+from mlx_run.app.exchange.chat_options import ChatOptions
+from mlx_run.app.exchange.messages import Message, checked_messages, map_strings
+from mlx_run.app.text.chat_template import ChatTemplate
 from mlx_run.app.text.control import BREAK, Escaper, settle_control_tokens, stops_by_spelling
-from mlx_run.app.text.scanning import THINK_END, THINK_START
-from mlx_run.app.text.template import render, start_renderer
+from mlx_run.app.text.dialects.dialect import Dialect
+from mlx_run.app.text.dialects.known import PLAIN
+from mlx_run.app.text.history import as_text
+from mlx_run.app.text.stretches import Stretches
+from mlx_run.app.text.template import start_renderer
 from mlx_run.app.text.vocabulary import SPACE_MARK, from_alphabet
 from mlx_run.errors import ContextOverflowError, InputError, UnsupportedError
 from mlx_run.quant.files.checkpoint import read_json
@@ -71,6 +76,13 @@ class Tokenizer:
         self._infill_layout = self._find_infill_layout()
         self.control_ids = frozenset(self._controls.values())
         self.stop_ids = frozenset(declared | stops_by_spelling(self._controls, can_infill=self.can_infill))
+        spellings = {token.content for token in self._added.values()}
+        stops = [self._added[token] for token in self.stop_ids if token in self._added]
+        self._template = ChatTemplate(self._templates, self._named_tokens, spellings, [stop.content for stop in stops])
+        ends = [stop.content for stop in stops if not (stop.lstrip or stop.single_word or stop.normalized)]
+        self._stretches = Stretches(
+            partial(_ids, backend), [end for end in ends if sum(end in spelling for spelling in spellings) == 1]
+        )
 
         self._normalizer = backend.normalizer
         mend = normalizers.Replace(BREAK, "")
@@ -79,6 +91,20 @@ class Tokenizer:
     @property
     def has_template(self) -> bool:
         return "default" in self._templates
+
+    @property
+    def dialect(self) -> Dialect:
+        """How the model writes its reasoning and its calls."""
+        return self._template.dialect if self.has_template else PLAIN
+
+    @property
+    def takes_tools(self) -> bool:
+        """Whether the template has a place for tools. If not, they go into the system message."""
+        return self.has_template and self._template.takes_tools
+
+    @property
+    def reasons(self) -> bool:
+        return self.dialect.reasons
 
     @property
     def can_infill(self) -> bool:
@@ -91,46 +117,44 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Plain text: no BOS is added, and a control token's spelling stays text."""
-        return self._ids(self._escaper.plain(_checked(text)))
+        return self._plain(text, None)
 
     def encode_continuation(self, text: str) -> list[int]:
         """Plain text that goes on from other text, and so gets no space before it."""
-        if not self.adds_space:
-            return self.encode(text)
-        loner = "☺"  # takes the space, and merges with nothing after it
-        return self.encode(loner + _checked(text))[len(self.encode(loner)) :]
+        return self._continuation(text, None)
 
-    def encode_prompt(self, text: str) -> list[int]:
-        """A raw prompt: control spellings become their tokens, and it starts with one BOS if the model wants one."""
-        ids = self._ids(_checked(text))
+    def encode_marker(self, text: str) -> list[int]:
+        """Text of the template's own that goes on from other text: control spellings become their tokens."""
+        return _ids(self._backend, text)
+
+    def encode_prompt(self, text: str, *, limit: int | None = None) -> list[int]:
+        """A raw prompt: control spellings become their tokens, and it starts with one BOS if the model wants one.
+
+        Here and below, a prompt far over `limit` tokens raises ContextOverflowError before it is all read.
+        """
+        ids = self._stretches.ids(_checked(text), limit)
         return ids if ids[:1] == self._bos else self._bos + ids
 
-    def encode_chat(
-        self, messages: Sequence[Message], *, tools: Sequence[Tool] | None = None, think: bool | None = None
-    ) -> list[int]:
-        """The prompt for the assistant's next turn. Only the template can write a control token.
+    def encode_chat(self, messages: Sequence[Message], *, limit: int | None = None, **options: Any) -> list[int]:
+        """The prompt for the assistant's next turn. `options` are the fields of `ChatOptions`.
 
-        Without a template it is the messages' plain text, a paragraph each, for the model to continue.
+        Only the template can write a control token. Without one it is the messages' plain text, a paragraph each.
         """
+        chat, checked = ChatOptions(**options), checked_messages(messages)
         if not self.has_template:
-            if tools:
+            if chat.offered_tools:
                 raise InputError("This model has no chat template, so it cannot use tools. Leave them out.")
-            return self._bos + self.encode("\n\n".join(message["content"] for message in checked_messages(messages)))
-        conversation = {"messages": checked_messages(messages), "tools": checked_tools(tools) or None}
-        variables = map_strings(self._for_template, conversation)
-        variables |= {**self._named_tokens, "documents": None, "add_generation_prompt": True}
-        if think is not None:
-            variables["enable_thinking"] = bool(think)
-        text = render(self._templates["tool_use" if tools and "tool_use" in self._templates else "default"], variables)
-        if think is False and text.rstrip().endswith(THINK_START):  # a template without the switch
-            text += f"\n{THINK_END}\n\n"
-        return self.encode_prompt(text)
+            return self._bos + self._plain("\n\n".join(map(as_text, checked)), limit)
+        given = map_strings(self._for_template, [checked, chat.offered_tools, chat.template_arguments or {}])
+        return self.encode_prompt(
+            self._template.prompt(*given, think=chat.thinks, effort=chat.reasoning_effort), limit=limit
+        )
 
-    def encode_infill(self, prefix: str, suffix: str) -> list[int]:
+    def encode_infill(self, prefix: str, suffix: str, *, limit: int | None = None) -> list[int]:
         """The prompt for the text between `prefix` and `suffix`, which are both plain text."""
         if not self.can_infill:
             raise UnsupportedError("This model has no fill-in-the-middle tokens. Use a code model, such as starcoder.")
-        texts = {"PREFIX": self.encode(prefix), "SUFFIX": self.encode_continuation(suffix)}
+        texts = {"PREFIX": self._plain(prefix, limit), "SUFFIX": self._continuation(suffix, limit)}
         parts = (texts[part] if part in texts else [self._controls[part]] for part in self._infill_layout)
         return self._bos + [token for part in parts for token in part]
 
@@ -182,16 +206,28 @@ class Tokenizer:
             )
         return self._escaper.for_template(text)
 
-    def _ids(self, text: str) -> list[int]:
-        # The batch call skips the offsets and releases the GIL.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+    def _plain(self, text: str, limit: int | None) -> list[int]:
+        if limit is not None:
+            self._stretches.check(_checked(text), 0, limit)
+        return _ids(self._backend, self._escaper.plain(_checked(text)))
+
+    def _continuation(self, text: str, limit: int | None) -> list[int]:
+        if not self.adds_space:
+            return self._plain(text, limit)
+        loner = "☺"  # takes the space, and merges with nothing after it
+        return self._plain(loner + _checked(text), limit)[len(self.encode(loner)) :]
 
     def _find_infill_layout(self) -> list[str]:
         for parts in map(str.split, _INFILL_LAYOUTS):
             if all(part in self._controls or part in ("PREFIX", "SUFFIX") for part in parts):
                 return parts
         return []
+
+
+def _ids(backend: Backend, text: str) -> list[int]:
+    # The batch call skips the offsets and releases the GIL.
+    ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    return ids
 
 
 def _checked(text: object) -> str:

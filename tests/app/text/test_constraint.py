@@ -1,15 +1,23 @@
 import gc
 import json
 import weakref
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.vocabularies import byte_level_keys, from_gguf
+from jsonschema_rs import validate
+from pydantic import BaseModel, Field
+from support.dialects import CALLS, HARMONY, reader, speaking, template
+from support.vocabularies import byte_level_keys, from_gguf, tool, user
 
+from mlx_run.app.exchange.reply import Piece, ToolCall
 from mlx_run.app.text.constraint import Constraint
-from mlx_run.errors import InputError, UnsupportedError
+from mlx_run.app.text.parsing import Expected
+from mlx_run.app.text.schemas import checked_schema
+from mlx_run.errors import InputError, SchemaError, UnsupportedError
 
 SCHEMA = {
     "type": "object",
@@ -24,7 +32,8 @@ SCHEMA = {
 
 
 def constrain(tokenizer, schema, **options):
-    return Constraint(tokenizer, schema, **{"logit_count": tokenizer.size + 45, "in_reasoning": False} | options)
+    logit_count = options.pop("logit_count", tokenizer.size + 45)
+    return Constraint(tokenizer, Expected(answer=checked_schema(schema), **options), logit_count)
 
 
 def wander(tokenizer, constraint, seed=0):
@@ -67,7 +76,7 @@ def test_whitespace_is_bounded(chatml):
 
 
 def test_reasoning_is_free_but_cannot_end_the_reply(tokenizer):
-    constraint = constrain(tokenizer, {"const": [1]}, in_reasoning=True)
+    constraint = constrain(tokenizer, {"const": [1]}, in_reasoning=True, is_past_reasoning=False)
     for token in tokenizer.encode("any {thing</think>"):
         assert set(np.flatnonzero(~constraint.allowed()).tolist()) == tokenizer.stop_ids
         constraint.advance(token)
@@ -92,7 +101,9 @@ def test_one_flag_for_each_logit(chatml, extra):
         {"type": "string", "pattern": "("},
         {"$ref": "#/missing"},
         {"type": "integer", "minimum": 2, "maximum": 1},
-        {"type": "array", "uniqueItems": True},
+        {"$ref": "urn:elsewhere"},
+        {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(4000)} | {"4000": {}}},
+        {"const": "a" * 10**6},
         {"const": object()},
         {"const": "\ud800"},
         [1],
@@ -115,3 +126,164 @@ def test_an_unloaded_tokenizer_is_freed(tmp_path):
     del tokenizer
     gc.collect()
     assert reference() is None
+
+
+def generate(tokenizer, wish, seed=0, **request):
+    """The reply of a model that says `wish` as far as it may, and then any allowed token. It ends when it can."""
+    (parser, constraint), random, pieces = reader(tokenizer, **request), np.random.default_rng(seed), []
+    wanted, stop = tokenizer.encode_marker(wish), min(tokenizer.stop_ids)
+    while not parser.done:
+        allowed, token = constraint.allowed(), wanted.pop(0) if wanted else stop
+        if allowed is not None and not allowed[token]:
+            token, wanted = int(random.choice(np.flatnonzero(allowed))), []
+        if token in tokenizer.stop_ids:
+            break
+        constraint.advance(token)
+        pieces.append(parser.feed(token))
+        assert len(pieces) < 2000
+    piece = Piece.joined([*pieces, parser.finish(whole=True)])
+    if error := parser.misfit():
+        error.add_note(piece.text)
+        raise error
+    return piece
+
+
+def strict(name, parameters):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": True}}
+
+
+BOOKING = {
+    "type": "object",
+    "properties": {
+        "port": {"enum": ["Cobh", "it's", "123"]},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+        "code": {"type": "string", "pattern": "^[A-C]{2}$"},
+        "crew": {"type": "array", "items": {"$ref": "#/$defs/hand"}, "minItems": 1, "maxItems": 2},
+        "paid": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+    },
+    "required": ["port", "code", "crew"],
+    "additionalProperties": False,
+    "$defs": {"hand": {"type": "object", "properties": {"job": {"const": "cook"}}, "additionalProperties": False}},
+}
+DIALECTS = {form: template(form) for form in CALLS} | {"harmony": HARMONY}
+LOW = {"type": "object", "properties": {"tide": {"const": "low"}}, "required": ["tide"], "additionalProperties": False}
+
+
+@pytest.mark.parametrize("form", DIALECTS)
+@settings(max_examples=8)
+@given(st.integers(0, 10**6))
+def test_any_allowed_path_through_a_required_call_is_read_as_a_valid_call(form, seed):
+    tokenizer, tools = speaking(DIALECTS[form]), [strict("book", BOOKING), tool("other")]
+    start, end = vars(tokenizer.dialect.reasoning).values()
+    request = {"tools": tools, "tool_choice": {"function": {"name": "book"}}, "parallel_tool_calls": False}
+    piece = generate(tokenizer, f"{start}Hm.{end}Lovely day.", seed, **request)
+    (call,) = piece.tool_calls
+    assert (piece.reasoning, piece.text, call.name) == ("Hm.", "", "book")
+    validate(BOOKING, call.arguments)
+
+
+def own_call(form, name, arguments):
+    tokenizer = speaking(DIALECTS[form])
+    call = {"role": "assistant", "tool_calls": [{"id": "a1", "function": {"name": name, "arguments": arguments}}]}
+    return tokenizer.decode(tokenizer.encode_chat([user("Hi"), call])).split("assistant\n")[1].split("<|im_end|>")[0]
+
+
+@pytest.mark.parametrize("form", CALLS)
+def test_a_strict_tool_binds_only_its_own_calls(form):
+    tokenizer, tools = speaking(DIALECTS[form]), [strict("tide", LOW), tool("note", text={"type": "string"})]
+    assert generate(tokenizer, "No {call} <here>.", tools=tools).text == "No {call} <here>."
+    free = {"text": "a <tool_call>f</tool_call> b", "more": [1, {"a": True}]}
+    assert generate(tokenizer, own_call(form, "note", free), tools=tools).tool_calls == (ToolCall("note", free),)
+    piece = generate(
+        tokenizer, "See.\n" + own_call(form, "tide", {"tide": "out"}), tools=tools, parallel_tool_calls=False
+    )
+    assert (piece.text, piece.tool_calls) == ("See.", (ToolCall("tide", {"tide": "low"}),))
+
+
+@pytest.mark.parametrize("form", CALLS)
+def test_with_tools_and_a_schema_a_reply_is_a_call_or_an_answer_that_fits(form):
+    tokenizer, request = speaking(DIALECTS[form]), {"tools": [tool("note", text={"type": "string"})], "schema": LOW}
+    text = {"text": "a <tool_call>f</tool_call> b"}
+    for more in ({}, {"tool_choice": "required"}):
+        assert generate(tokenizer, own_call(form, "note", text), **request, **more).tool_calls == (
+            ToolCall("note", text),
+        )
+    piece = generate(tokenizer, '<think>Mud.</think>\n\n{"tide": "out"}', **request)
+    assert (piece.reasoning, json.loads(piece.text)) == ("Mud.", {"tide": "low"})
+
+
+def test_a_schema_holds_for_the_final_channel():
+    piece = generate(speaking(HARMONY), "<|channel|>analysis<|message|>Mud.<|end|><|start|>assistant Out.", schema=LOW)
+    assert (piece.reasoning, json.loads(piece.text)) == ("Mud.", {"tide": "low"})
+
+
+def test_a_continued_message_is_the_start_of_the_json():
+    tokenizer, messages = speaking(template()), [user("Hi"), {"role": "assistant", "content": '{"ti'}]
+    assert json.loads('{"ti' + generate(tokenizer, "", messages=messages, schema=LOW).text) == {"tide": "low"}
+    with pytest.raises(InputError, match="not the start"):
+        reader(tokenizer, messages, schema={"type": "array"})
+
+
+@pytest.mark.parametrize(
+    ("schema", "wish"),
+    [
+        ({"enum": [1234567890123456789, 1234567890123456790]}, "1234567890123456768"),
+        ({"type": "string", "pattern": r"^[^\\]{1,6}$"}, r'"a\\"'),
+        ({"type": "object", "minProperties": 2}, '{"a": 1, "a": 2}'),
+        ({"type": "array", "uniqueItems": True}, "[1, 1]"),
+        ({"type": "string", "pattern": "^(?!a)"}, '"ab"'),
+    ],
+)
+def test_what_the_grammar_lets_through_is_an_error(schema, wish):
+    with pytest.raises(SchemaError, match=r"\AThe reply does not fit its schema: .*\Z"):
+        generate(speaking(template()), wish, schema=schema)
+
+
+def test_a_strict_call_that_does_not_fit_is_never_passed_on():
+    tokenizer, tools = speaking(template()), [strict("pick", {"properties": {"set": {"uniqueItems": True}}})]
+    parser = reader(tokenizer, tools=tools)[0]
+    pieces = list(map(parser.feed, tokenizer.encode(own_call("tagged json", "pick", {"set": [1, 1]}))))
+    assert (Piece.joined(pieces), parser.done) == (Piece(), True)
+    assert "call of pick does not fit its schema: at set" in str(parser.misfit())
+
+
+class Order(BaseModel):
+    tags: set[int]
+    where: Path
+    stock: dict[Literal["a", "b"], int]
+    serial: int = Field(ge=-(2**63), le=2**63 - 1, json_schema_extra={"format": "int64"})
+
+
+@pytest.mark.parametrize("form", ["tagged json", "line tags", "marked strings", "keywords"])
+def test_schemas_that_libraries_write_are_taken(form):
+    tokenizer, schema = speaking(DIALECTS[form]), Order.model_json_schema()
+    order = {"tags": [1, 2], "where": "a/b", "stock": {"b": 1}, "serial": 2**62}
+    assert json.loads(generate(tokenizer, json.dumps(order), schema=schema).text) == order
+    (call,) = generate(tokenizer, own_call(form, "order", order), tools=[strict("order", schema)]).tool_calls
+    assert call.arguments == order
+
+
+@pytest.mark.parametrize("budget", [0, 1, 5])
+@pytest.mark.parametrize("prompt", ["", "<think>"])
+def test_reasoning_is_closed_at_its_budget(budget, prompt):
+    tokenizer = speaking(template(prompt=prompt))
+    piece = generate(tokenizer, "<think>".removeprefix(prompt) + "q" * 20, reasoning_budget=budget, schema={"const": 7})
+    assert (piece.reasoning, piece.text) == ("q" * budget, "7")
+
+
+@pytest.mark.parametrize("form", ["tagged json", "line tags", "marked strings"])
+@pytest.mark.parametrize("asked", [{}, {"tool_choice": "required"}, {"reasoning_budget": 2}])
+def test_the_masks_along_a_draft_are_those_of_one_token_at_a_time(form, asked):
+    tokenizer, tools = speaking(DIALECTS[form]), [strict("note", {"properties": {"text": {"type": "string"}}})]
+    ids = tokenizer.encode_marker("<think>qq</think>" + own_call(form, "note", {"text": "the json"}))
+    drafting, stepping = (reader(tokenizer, tools=tools, **asked)[1] for _ in range(2))
+    expected, longest = [], 0
+    for token in ids:
+        expected.append(stepping.allowed())
+        stepping.advance(token)
+    for place, token in enumerate(ids):
+        masks = drafting.along(ids[place : min(place + 4, len(ids) - 1)])
+        assert all(map(np.array_equal, masks, expected[place:]))
+        longest = max(longest, sum(mask is not None for mask in masks))
+        drafting.advance(token)
+    assert longest == 5

@@ -7,8 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.vocabularies import texts, tool
 
-from mlx_run.app.exchange.reply import ToolCall
-from mlx_run.app.text.parsing import ReplyParser
+from mlx_run.app.exchange.chat_options import ChatOptions
+from mlx_run.app.exchange.options import Options
+from mlx_run.app.exchange.reply import Piece, ToolCall
+from mlx_run.app.text.dialects.known import PLAIN
+from mlx_run.app.text.parsing import Expected, ReplyParser
+from mlx_run.app.text.reading import reply_reader
 
 TOOLS = [
     tool("now"),
@@ -25,18 +29,25 @@ TOOLS = [
 ]
 
 
+CHAT = Expected(is_chat=True, is_past_reasoning=False)
+
+
 def run(parser, ids):
-    pieces = [*map(parser.feed, ids), parser.finish()]
-    calls = [call for piece in pieces for call in piece.tool_calls]
-    return "".join(piece.reasoning for piece in pieces), "".join(piece.text for piece in pieces), calls
+    piece = Piece.joined([*map(parser.feed, ids), parser.finish(whole=True)])
+    return piece.reasoning, piece.text, list(piece.tool_calls)
 
 
-def parse_cut(data, cuts, prompt="", **options):
+def parse_cut(data, cuts, prompt="", chat=True, tools=None, stop=()):
     parts = [data[start:end] for start, end in pairwise([0, *sorted(cuts), len(data)])]
     tokenizer = SimpleNamespace(
-        token_bytes=parts.__getitem__, decode=lambda _: prompt, control_ids=(), adds_space=False
+        token_bytes=parts.__getitem__,
+        decode=lambda _: prompt,
+        control_ids=(),
+        adds_space=False,
+        has_template=chat,
+        dialect=PLAIN,
     )
-    parser = ReplyParser(tokenizer, [], **{"chat": True} | options)
+    parser, _ = reply_reader(tokenizer, [], Options(stop=stop), 0, ChatOptions(tools))
     return *run(parser, range(len(parts))), parser.stop_string
 
 
@@ -52,24 +63,24 @@ def parse(text, **options):
 @given(texts)
 def test_text_comes_through_whole(tokenizer, text):
     ids = tokenizer.encode(text)
-    assert run(ReplyParser(tokenizer, [], chat=True), ids) == ("", text, [])
+    assert run(ReplyParser(tokenizer, CHAT), ids) == ("", text, [])
 
 
 def test_split_characters_and_a_cut_in_mid_character(tokenizer):
     ids = tokenizer.encode_continuation("ď🙂")
     assert len(ids) == 6
-    parser = ReplyParser(tokenizer, [], chat=False)
+    parser = ReplyParser(tokenizer, Expected())
     assert [parser.feed(token).text for token in ids] == ["", "ď", "", "", "", "🙂"]
-    assert run(ReplyParser(tokenizer, [], chat=False), ids[:-1])[1] == "ď"
+    assert run(ReplyParser(tokenizer, Expected()), ids[:-1])[1] == "ď"
 
 
 def test_sentencepiece_keeps_its_space_only_in_a_continuation(phi):
-    assert run(ReplyParser(phi, [], chat=False), phi.encode("the json"))[1] == " the json"
-    assert run(ReplyParser(phi, [], chat=True), phi.encode("the json"))[1] == "the json"
+    assert run(ReplyParser(phi, Expected()), phi.encode("the json"))[1] == " the json"
+    assert run(ReplyParser(phi, CHAT), phi.encode("the json"))[1] == "the json"
 
 
 def test_control_tokens_are_not_shown(chatml):
-    assert run(ReplyParser(chatml, [], chat=False), chatml.encode_prompt("a<|im_start|>b<|im_end|>"))[1] == "ab"
+    assert run(ReplyParser(chatml, Expected()), chatml.encode_prompt("a<|im_start|>b<|im_end|>"))[1] == "ab"
 
 
 @pytest.mark.parametrize(
@@ -96,7 +107,7 @@ def test_a_reply_ends_where_a_stop_string_is_first_complete(text, stop):
 
 
 def test_text_is_held_back_only_while_it_may_be_a_stop_string(chatml):
-    parser = ReplyParser(chatml, [], stop=["qqz"], chat=True)
+    parser = ReplyParser(chatml, CHAT, ["qqz"])
     assert [parser.feed(*chatml.encode(letter)).text for letter in "xqqqx"] == ["x", "", "", "q", "qqx"]
 
 
@@ -120,10 +131,19 @@ def test_reasoning(prompt, text, reasoning, answer):
 
 
 def test_reasoning_opened_by_a_real_prompt(tokenizer):
-    parser = ReplyParser(tokenizer, tokenizer.encode_prompt("a long prompt " * 9 + "<think>\n"), chat=True)
-    assert parser.in_reasoning
+    prompt = tokenizer.encode_prompt("a long prompt " * 9 + "<think>\n")
+    parser, _ = reply_reader(tokenizer, prompt, Options(), tokenizer.size, ChatOptions())
     assert run(parser, tokenizer.encode("a</think>b")) == ("a", "b", [])
-    assert not parser.in_reasoning
+
+
+@pytest.mark.parametrize(
+    ("stop", "shown", "hit"),
+    [("<|im_start|>", "a", True), ("<|im_start|>b", "a", True), ("<|im_start|>c", "ab", False), ("|", "ab", False)],
+)
+def test_a_stop_string_may_spell_a_control_token(chatml, stop, shown, hit):
+    parser = ReplyParser(chatml, CHAT, [stop])
+    assert run(parser, chatml.encode_prompt("a<|im_start|>b"))[1] == shown
+    assert parser.stop_string == (stop if hit else None)
 
 
 def test_stop_strings_and_tool_calls_belong_to_the_answer():
@@ -174,7 +194,7 @@ def test_text_round_several_calls():
     "text",
     [
         glm("unknown"),
-        "a <tool_call>now",
+        "a <tool_call>now it is",
         "a <tool_c",
         "a\n<tool_call></tool_call> b\n",
         "<tool_call>f<arg_key>text</arg_key></tool_call>",

@@ -24,7 +24,7 @@ from transformers import AutoTokenizer
 from mlx_run.app.text import template
 from mlx_run.app.text.fitting import fit_chat
 from mlx_run.app.text.template import render
-from mlx_run.errors import InputError, ModelFileError
+from mlx_run.errors import ContextOverflowError, InputError, ModelFileError
 
 EVERY_FEATURE = """{{ bos_token }}{{ strftime_now('%Y') | length }}
 {% set seen = namespace(users=0) %}
@@ -32,12 +32,12 @@ EVERY_FEATURE = """{{ bos_token }}{{ strftime_now('%Y') | length }}
     {{- tool | tojson(indent=2) }}{{ tool | tojson(ensure_ascii=true, sort_keys=true) }}
 {% endfor %}
 {% for message in messages %}
-    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% if message.content == 's' %}{% continue %}{% endif %}
     {% if message.role == 'user' %}{% set seen.users = seen.users + 1 %}{% endif %}
-    {% if seen.users > 1 %}{% break %}{% endif %}
+    {% if seen.users > 1 and message.content == 'never' %}{% break %}{% endif %}
     <|im_start|>{{ message.role }}
     {% generation %}{{ message.reasoning_content }}{{ message.content.split('</think>')[-1] }}{% endgeneration %}
-    {% for call in message.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}{{ eos_token }}
+    {% for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}{{ eos_token }}
 {% endfor %}
 {% if documents is none and add_generation_prompt %}{{ enable_thinking is defined }}{{ enable_thinking }}{% endif %}
 """
@@ -56,6 +56,7 @@ def test_templates_render_as_in_transformers(tmp_path, think):
         user("a < b <"),
         call("f", {"z": "<é>", "a": [1, None]}) | {"reasoning_content": "why", "content": "x</think>y"},
         {"role": "tool", "content": "3"},
+        {"role": "assistant", "content": "3."},
         user("never"),
     ]
     tools, switch = [tool("f", z={"description": "é & <b>"})], {} if think is None else {"enable_thinking": think}
@@ -117,6 +118,26 @@ def test_a_message_of_too_many_openings_is_refused_before_it_swells(chatml):
         chatml.encode_chat([user("<" * 250_001)])
 
 
+@pytest.mark.parametrize("kind", ["chat", "prompt", "turns"])
+def test_an_oversized_prompt_is_refused_with_little_of_it_read(chatml, monkeypatch, kind):
+    lengths, encode = [], chatml._stretches._encode
+    monkeypatch.setattr(chatml._stretches, "_encode", lambda text: lengths.append(len(text)) or encode(text))
+    with pytest.raises(ContextOverflowError, match="context holds 4096") as refusal:
+        if kind == "prompt":
+            chatml.encode_prompt("1234567\n" * 500_000, limit=4096)
+        else:
+            count = 1 if kind == "chat" else 1000
+            chatml.encode_chat([user(f"{n:07}\n" * (500_000 // count)) for n in range(count)], limit=4096)
+    assert sum(lengths) < 50_000
+    assert 4096 < refusal.value.tokens < 4_000_000
+
+
+@given(st.lists(texts, min_size=1, max_size=4))
+def test_a_prompt_read_a_turn_at_a_time_has_the_ids_of_the_whole(tokenizer, turns):
+    text = "<|endoftext|><|end|> <|im_end|>".join(turns)
+    assert tokenizer.encode_prompt(text) == tokenizer.encode_prompt(text) == tokenizer.encode_marker(text)
+
+
 def test_a_template_still_finds_its_own_tags_in_a_message(tmp_path):
     source = "{{ messages[0].content.startswith('<tool_response>') }} {{ messages[0].content.split('</note')[0] }}"
     tokenizer = from_gguf(tmp_path, byte_level_keys(), template=source)
@@ -154,11 +175,6 @@ def test_bad_messages_are_named(chatml, messages, tools, cause):
         chatml.encode_chat(messages, tools=tools)
 
 
-def test_tools_are_never_silently_ignored(phi):
-    with pytest.raises(InputError, match="no place for tools"):
-        phi.encode_chat([user("a")], tools=[tool("f")])
-
-
 def test_a_template_that_raises():
     with pytest.raises(InputError, match=r"\A.*Roles must \[2Jalternate.*\Z"):
         render("{{ raise_exception('Roles must\n\x1b[2Jalternate') }}", {})
@@ -175,7 +191,6 @@ def test_a_template_that_raises():
         ("a" * 10**6, "characters long"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
-        ("{{ [].append(1) }}", "unsafe"),
         ("{% include 'other' %}", "failed"),
         ("{% if %}", "failed"),
     ],
@@ -241,20 +256,24 @@ def test_fitting_keeps_the_system_prompt_and_most_of_the_whole_turns_that_fit(ch
     first = next((i for i, choice in enumerate(choices) if len(chatml.encode_chat(choice)) <= budget), len(choices) - 1)
     allowed = choices[first : first + (len(choices) - 1 - first) // 2 + 1] if first else choices[:1]
     results = [(chatml.encode_chat(choice), len(choices[0]) - len(choice)) for choice in allowed]
-    assert fit_chat(chatml, choices[0], budget) in results
+    assert fit_chat(chatml.encode_chat, choices[0], budget) in results
 
 
 def test_a_full_chat_keeps_its_first_turn_for_a_while(chatml):
     chat = [user("the json " * 5), {"role": "assistant", "content": "Yes."}] * 200
-    dropped = [fit_chat(chatml, chat[:length], 2000)[1] for length in range(301, 400, 2)]
+    dropped = [fit_chat(chatml.encode_chat, chat[:length], 2000)[1] for length in range(301, 400, 2)]
     assert min(dropped) > 0
     assert len(set(dropped)) <= 5
 
 
-def test_fitting_reads_little_more_than_fits(chatml, monkeypatch):
-    counts, encode = [], chatml.encode_chat
-    monkeypatch.setattr(chatml, "encode_chat", lambda kept, **options: counts.append(len(kept)) or encode(kept))
-    ids, dropped = fit_chat(chatml, [user("a" * 9_000_000), *[user("the json")] * 10_000], 500)
+def test_fitting_reads_little_more_than_fits(chatml):
+    counts = []
+
+    def encode(kept):
+        counts.append(len(kept))
+        return chatml.encode_chat(kept)
+
+    ids, dropped = fit_chat(encode, [user("a" * 9_000_000), *[user("the json")] * 10_000], 500)
     assert len(ids) <= 500
     assert 9_900 < dropped < 10_000
     assert sum(counts) < 2_000
