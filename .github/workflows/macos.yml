@@ -29,8 +29,16 @@ jobs:
         run: |
           python -m pip install -e ".[test]"
           python -m playwright install chromium
+          sudo safaridriver --enable
       - name: Check the kernels on this GPU
         run: mlx-run doctor
       - name: Test
         if: ${{ !cancelled() && steps.install.outcome == 'success' }}
         run: python -m pytest
+        env:
+          TEST_IN_SAFARI: "1" # the page, in WebKit
+      - name: Start the real panel
+        if: ${{ !cancelled() && steps.install.outcome == 'success' }}
+        run: python -m pytest tests/app/menubar/test_panel.py
+        env:
+          MLX_RUN_TEST_PANEL: "1"

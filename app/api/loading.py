@@ -46,6 +46,7 @@ def load(
     context = checked_context(
         context or default_context(checkpoint, blueprint.context_length), blueprint.context_length, found.name
     )
+    draft_model = draft_model or found.draft_model
     draft = resolve(draft_model, progress=progress) if draft_model and not (link and link.rank) else None
     small = plan(draft.open(), choose_ops(dtype)) if draft else None
 

@@ -5,6 +5,7 @@ from huggingface_hub import scan_cache_dir
 from support.hub import add_to_ollama, write
 from support.tiny import write_tiny
 
+import mlx_run
 from mlx_run.app.library.hub_cache import cache_root
 from mlx_run.app.library.resolve import resolve
 from mlx_run.app.library.stores import stored_models
@@ -21,7 +22,7 @@ def test_an_alias_runs_from_any_folder_and_is_listed(cli, machine, monkeypatch):
     assert cli("alias", "again", "mine").code == 0
     monkeypatch.chdir("/")
     assert cli("-m", "again", "--temp", 0, "-n", 5, "Hi").out == direct
-    assert resolve("mine").draft_model == str(file.parent)
+    assert mlx_run.load("mine").weight_bytes > mlx_run.load("again").weight_bytes  # with its draft model
     listed = json.loads(cli("models", "--json").out)
     assert [(each["name"], each["source"], each["problem"]) for each in listed] == [
         ("again", "alias", None),

@@ -47,6 +47,7 @@ def test_parameters_become_the_defaults(add):
     model = mlx_run.load(add(params=params))
     defaults = model.defaults
     assert (defaults.stop, defaults.top_k, defaults.presence_penalty, defaults.temperature) == (["\nQ:"], 7, 1.5, 0.8)
+    assert defaults.repetition_window == 64
     assert len(model.generate("a", ignore_eos=True).tokens) == 3
     assert (model.context_length, mlx_run.load("m", context=64).context_length) == (40, 64)
     assert mlx_run.load(add(params={"num_predict": -2, "seed": -1, "num_ctx": 10**9})).defaults.max_tokens is None
