@@ -15,6 +15,7 @@ from mlx_run.app.text.dialects.dialect import (
     Envelope,
     Reasoning,
     Tags,
+    is_telling,
     marks,
 )
 from mlx_run.app.text.dialects.literals import leading_literal
@@ -50,6 +51,7 @@ def derive(samples: Samples, source: str, tokens: Collection[str], stops: Collec
     answer_start = "" if samples.prompt.rstrip().endswith(marks(head)[-1:] or "") else _own(head, samples.prompt, head)
 
     shown = _reasoning(samples, head, answer_start)
+    shown = shown if shown and is_telling(shown.start) else None  # an answer may begin with mere punctuation
     named = [found for sign, found in known.REASONINGS.items() if sign in source]
     reasoning, framing = [*named, *(found for sign, found in known.REASONINGS.items() if sign in tokens), _THINK][0]
     reasoning = shown or reasoning
