@@ -9,6 +9,7 @@ template <typename T> struct Job {
   uint y_stride;
   uint tokens;
   uint first_output;
+  float factor;  // of the matrix
 };
 
 // Four numbers to a load. A packed vector needs no alignment, which a slice of an array may lack.

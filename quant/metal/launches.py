@@ -92,7 +92,8 @@ def product(plain: Products, call: Product) -> Launch | None:
     else:
         leading, heads = (experts.size, 1), 1
         slots = experts.size if tile.tokens == 1 else (experts.size - 1) // tile.tokens + weights[0].shape[0]
-    inputs["sizes"] = _sizes(leading[0] * heads, heads, x.shape[-1], sum(outputs), *outputs)
+    inputs["sizes"] = _numbers(mx.uint32, leading[0] * heads, heads, x.shape[-1], sum(outputs), *outputs)
+    inputs["factors"] = _numbers(mx.float32, *(weight.factor for weight in weights))
     return Launch(
         "quant/metal/product",
         inputs,
@@ -109,7 +110,7 @@ def lookup(table: Packed, ids: mx.array) -> Launch | None:
         return None
     return Launch(
         "quant/metal/lookup",
-        {"ids": ids, **_arrays(table, 0)},
+        {"ids": ids, "factor": float(table.factor), **_arrays(table, 0)},
         {"found": ((ids.size, table.shape[1]), mx.float32)},
         (("T", mx.float32),),
         THREADS,
@@ -120,7 +121,7 @@ def lookup(table: Packed, ids: mx.array) -> Launch | None:
 
 def _is_taken(weight: Packed, form: Planes) -> bool:
     """The units of a matrix of a few blocks would come in another address space."""
-    return is_decoded(form) and weight.factor == 1 and weight.scaling[0].size >= CONSTANT_BELOW
+    return is_decoded(form) and weight.scaling[0].size >= CONSTANT_BELOW
 
 
 def _arrays(weight: Packed, index: int) -> dict[str, mx.array]:
@@ -129,8 +130,8 @@ def _arrays(weight: Packed, index: int) -> dict[str, mx.array]:
 
 
 @lru_cache(maxsize=1024)
-def _sizes(*numbers: int) -> mx.array:
-    return mx.array(numbers, mx.uint32)
+def _numbers(dtype: mx.Dtype, *numbers: float) -> mx.array:
+    return mx.array(numbers, dtype)
 
 
 @cache

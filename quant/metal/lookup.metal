@@ -18,7 +18,7 @@ for (uint place = index; place < matrix.strands; place += threads_per_threadgrou
     decode(strand, piece, table, weights);
     device float* numbers = found + size_t(token) * size_t(width) + column_of<Type0>(place) + piece * Type0::RUN;
     UNROLL for (uint i = 0; i < PIECE; i++) {
-      numbers[i] = weights[i];
+      numbers[i] = weights[i] * factor;
     }
   }
 }

@@ -63,8 +63,8 @@ job.first_output = threadgroup_position_in_grid.y * OUTPUTS;
     job.first_output -= (outputs + OUTPUTS - 1) / OUTPUTS * OUTPUTS; \
     job.y += outputs;                                                \
   }
-#define PLANES(i, P)                                                                               \
+#define PLANES(i, P)                                                                                    \
   PART(i, const Matrix<P> matrix = matrix_of<P>(codes##i, units##i, scales##i, member, outputs, width); \
-       fill_table<P>(table, index); multiply(matrix, job, table, shared, index))
+       job.factor = factors[i]; fill_table<P>(table, index); multiply(matrix, job, table, shared, index))
 #define MADE(i) PART(i, copy_outputs<OUTPUTS>(made##i + size_t(row) * size_t(outputs), outputs, heads, job, index))
 PARTS

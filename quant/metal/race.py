@@ -96,7 +96,8 @@ def remember(form: Planes, dtype: mx.Dtype, times: Times) -> None:
 def _path(form: Planes, dtype: mx.Dtype) -> Path:
     """Named by all that the result depends on. Metal's compiler comes with the system."""
     info = mx.device_info()
-    machine = (info.get("device_name"), info.get("architecture"), platform.release(), mx.__version__)
+    versions = (platform.release(), mx.__version__)  # type: ignore[attr-defined]
+    machine = (info.get("device_name"), info.get("architecture"), *versions)
     digest = hashlib.sha256(repr((machine, dtype, declaration(form, 0), form.wider)).encode() + _kernels()).hexdigest()
     return home() / "races" / f"{form.name}-{digest[:16]}.json"
 

@@ -1,6 +1,7 @@
 """Arguments for checking the product kernels: small and ragged, and compiled to the same program as the real ones."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -44,7 +45,7 @@ def product(call: Product) -> Iterator[tuple[Product]]:
 
     def like(seed: int, weight: Packed) -> Packed:
         if isinstance(weight.form, Planes):
-            return random_weights(weight.form, (*stack, tile.outputs + 3, width), dtype, seed)
+            return replace(random_weights(weight.form, (*stack, tile.outputs + 3, width), dtype, seed), factor=0.5)
         return random_weights(DENSE, (*stack, min(weight.shape[-2], tile.outputs + 3), width), dtype, seed)
 
     x = mx.array(random.standard_normal((*leading, width), np.float32)).astype(dtype)
@@ -54,4 +55,4 @@ def product(call: Product) -> Iterator[tuple[Product]]:
 def lookup(table: Packed, ids: mx.array) -> Iterator[tuple[Packed, mx.array]]:
     random = np.random.default_rng(0)
     picked = mx.array(random.integers(0, 9, min(ids.size, CONSTANT_BELOW))).astype(ids.dtype)
-    yield random_weights(table.form, (9, 512), mx.float32), picked
+    yield replace(random_weights(table.form, (9, 512), mx.float32), factor=0.5), picked

@@ -62,7 +62,7 @@ INLINE void multiply(thread const Matrix<P>& matrix, thread const Job<T>& job, c
     }
     const uint output = job.first_output + i % OUTPUTS;
     if (output < matrix.outputs) {
-      job.y[i / OUTPUTS * job.y_stride + output] = static_cast<T>(sum);
+      job.y[i / OUTPUTS * job.y_stride + output] = static_cast<T>(sum * job.factor);
     }
   }
 }

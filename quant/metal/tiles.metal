@@ -76,7 +76,7 @@ INLINE void multiply(thread const Matrix<P>& matrix, thread const Job<T>& job, c
     const uint token = first_token + 8 * down + row;
     const uint output = job.first_output + first_output + 8 * across + column + i % 2;
     if (token < job.tokens && output < matrix.outputs) {
-      job.y[token * job.y_stride + output] = static_cast<T>(sums[down][across].thread_elements()[i % 2]);
+      job.y[token * job.y_stride + output] = static_cast<T>(sums[down][across].thread_elements()[i % 2] * job.factor);
     }
   }
 }

@@ -52,7 +52,7 @@ INLINE void multiply(thread const Matrix<P>& matrix, thread const Job<T>& job, c
         sum += simd_shuffle_xor(sum, ushort(apart));
       }
       if (index % TEAM == 0 && token < job.tokens && first_row + row < matrix.outputs) {
-        job.y[token * job.y_stride + first_row + row] = static_cast<T>(sum);
+        job.y[token * job.y_stride + first_row + row] = static_cast<T>(sum * job.factor);
       }
     }
   }

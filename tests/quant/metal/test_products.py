@@ -1,5 +1,7 @@
 """The product kernels against the weights that the gguf package decodes."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -97,6 +99,17 @@ def test_sorted_experts_however_unevenly_chosen(products, share, popularity, sho
 def test_rows_of_a_table(products, name, width):
     (table, values), ids = planes(name, 11, width), [10, 0, 3, 3]
     assert_close(products.lookup(table, mx.array(ids, mx.uint32)), values[ids], mx.float32)
+    assert products.kernels["lookup"].passed
+
+
+@pytest.mark.parametrize(("tokens", "kernel"), [(1, "vectors"), (5, "strips"), (17, "tiles")])
+def test_a_scaled_matrix_stays_on_the_kernels(products, tokens, kernel):
+    """As the embedding and the head of Granite and Gemma are."""
+    packed, values = planes("Q3_K", 11, 256)
+    scaled = replace(packed, factor=0.3)
+    assert_fused(products, normal(tokens, 256), [(scaled, values * 0.3)])
+    assert_close(products.lookup(scaled, mx.array([4], mx.uint32)), values[4:5] * 0.3, mx.float32)
+    assert products.kernels[kernel].passed
     assert products.kernels["lookup"].passed
 
 

@@ -97,3 +97,12 @@ def test_a_failure_after_the_race_is_mended_now_and_avoided_at_the_next_start(tr
     assert mx.allclose(got, x @ Q6_K.decode(stack.arrays).swapaxes(1, 2), atol=1e-4)
     assert "Metal kernel vectors" in capsys.readouterr().err
     assert slowdown() == math.inf
+
+
+@pytest.mark.parametrize("name", ["Q3_K", "Q6_K"])
+def test_both_sides_really_run(metal, monkeypatch, capsys, name):
+    for setting, value in {"SIDE": 256, "MATRICES": 2, "ROUNDS": 1, "PRODUCTS": {1: 3, 17: 1}}.items():
+        monkeypatch.setattr(race, setting, value)
+    products = MetalProducts(mx.float32)
+    assert all(0 < seconds < math.inf for seconds in race.run(products, PLANES[name]))
+    assert [each for each, kernel in products.kernels.items() if kernel.passed] == ["vectors", "tiles"]
