@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mlx_run.app.exchange.chat_options import EFFORTS
 from mlx_run.app.text.control import BREAK
 from mlx_run.app.text.dialects.deriving import ANSWER, ARGUMENTS, IDS, KEYS, NAMES, THOUGHT, WORD, Samples, derive
-from mlx_run.app.text.dialects.dialect import Dialect, Reasoning
+from mlx_run.app.text.dialects.dialect import Dialect, Reasoning, ends_with
 from mlx_run.app.text.history import (
     ID_RULES,
     REASONING_PLACES,
@@ -27,10 +27,8 @@ from mlx_run.app.text.template import TemplateFailedError, TemplateRefusedError,
 _CUT = f"{BREAK[::-1]}z"  # ends a message that is to be continued
 _PROPERTIES = {KEYS[0]: {"type": "string", "description": "A."}, KEYS[1]: {"type": "integer", "description": "B."}}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": list(KEYS)}
-_PURPOSE = "Zpurposez"
 _TOOLS = [
-    {"type": "function", "function": {"name": name, "description": _PURPOSE, "parameters": _PARAMETERS}}
-    for name in NAMES
+    {"type": "function", "function": {"name": name, "description": "C.", "parameters": _PARAMETERS}} for name in NAMES
 ]
 _QUESTION = "Zquestionz"
 
@@ -57,10 +55,6 @@ def continuation(messages: Sequence[Json], markers: Reasoning) -> Continuation |
     if answer.lstrip().startswith(start) and markers.end.strip() not in answer:
         return Continuation(answer.partition(start)[2], "")
     return Continuation(reasoning, answer) if reasoning or answer else None
-
-
-def ends_with(text: str, marker: str) -> bool:
-    return "".join(text[-200:].split()).endswith("".join(marker.split()))
 
 
 class ChatTemplate:
@@ -174,7 +168,7 @@ class ChatTemplate:
     @cached_property
     def _tools_place(self) -> str | None:
         places = ("tools", "system", "functions")
-        return next((place for place in places if _PURPOSE in self._try([_ASKED], place=place)), None)
+        return next((place for place in places if NAMES[0] in self._try([_ASKED], place=place)), None)
 
     @cached_property
     def _needs_whole_tools(self) -> bool:

@@ -52,7 +52,7 @@ class ReplyParser:
         self._drops_space = expected.is_chat and not expected.is_continued and tokenizer.adds_space
         self._controls: set[str] = set()
         self._stops, self._answer_end, self._reasoning_end = Scanner(stop), Trimmer(), Trimmer()
-        self._strips_answer = False
+        self._strips_answer = expected.answer is not None and not expected.said
         self._strips_reasoning = not expected.is_continued
         self._answer: list[str] = []
         self._pieces: list[Piece] = []

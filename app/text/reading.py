@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from mlx_run.app.exchange.chat_options import ChatOptions
 from mlx_run.app.exchange.messages import Message, checked_messages
 from mlx_run.app.exchange.options import Options
-from mlx_run.app.text.chat_template import continuation, ends_with
-from mlx_run.app.text.dialects.dialect import marks
+from mlx_run.app.text.chat_template import continuation
+from mlx_run.app.text.dialects.dialect import ends_with, marks
 from mlx_run.app.text.parsing import Expected, ReplyParser
 from mlx_run.app.text.schemas import checked_schema
 from mlx_run.app.text.tokenizer import Tokenizer
@@ -48,6 +48,7 @@ def _expected(tokenizer: Tokenizer, prompt: Sequence[int], chat: ChatOptions, me
     in_reasoning = not begun.answer if begun else ends_with(tail, dialect.reasoning.start)
     start, end = dialect.reasoning.start, dialect.reasoning.end
     is_closed = ends_with(tail, start * (len(marks(end)) > 1) + end)  # a longer end is also how any turn begins
+    is_closed |= chat.thinks is False and not dialect.answer_start  # where an answer has a header, so may reasoning
     bound = {name: tool for name, tool in chat.callable_tools.items() if chat.must_call or tool.get("strict")}
     return Expected(
         dialect,

@@ -15,6 +15,7 @@ from mlx_run.app.text.dialects.dialect import (
     Envelope,
     Reasoning,
     Tags,
+    ends_with,
     is_telling,
     marks,
 )
@@ -62,7 +63,10 @@ def derive(samples: Samples, source: str, tokens: Collection[str], stops: Collec
     written = _form(calls, turn_end, stops)
     asked = (forms for sign, forms in known.FORMS.items() if sign in source or sign in tokens)
     forms = (written,) if written else next(asked, (known.HERMES,))
-    return Dialect(forms, reasoning, bool(shown or named), answer_start, framing)
+    reasons = bool(shown or named)
+    return Dialect(
+        forms, reasoning, reasons, reasons and not ends_with(samples.prompt, reasoning.start), answer_start, framing
+    )
 
 
 _THINK = known.REASONINGS["</think>"]

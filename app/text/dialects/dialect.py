@@ -25,6 +25,10 @@ def is_telling(marker: str | Marks) -> bool:
     return any(map(str.isalpha, "".join(marker)))
 
 
+def ends_with(text: str, marker: str) -> bool:
+    return "".join(text[-200:].split()).endswith("".join(marker.split()))
+
+
 class Body(Enum):
     ENVELOPE = auto()
     """{"name": NAME, "arguments": {...}}"""
@@ -93,6 +97,8 @@ class Dialect:
     reasoning: Reasoning = THINK
     reasons: bool = False
     """Whether the template knows of reasoning. If not, the markers are still read."""
+    opens_reasoning: bool = False
+    """Whether it is the model that writes the start marker, and not the prompt."""
     answer_start: str = ""
     framing: tuple[str, ...] = ()
     """Markers round the answer, which are not part of it."""

@@ -46,8 +46,8 @@ def reply_grammar(dialect: Dialect, answer: Json | None, tools: Mapping[str, Jso
             f"{_regex(_glue(dialect.answer_start))} {rules.json(answer, answer)} {_regex(ending)}{'?' * bool(ending)}"
         )
     whole = rules.add(" | ".join(options))
-    starts = [f'"{AT_START}" {whole}', f'"{AFTER_REASONING}" /{_SPACE}/ {whole}']
-    if dialect.reasons:
+    starts = [f"/[{AT_START}{AFTER_REASONING}]/ /{_SPACE}/ {whole}"]
+    if dialect.opens_reasoning:
         starts.append(f'"{AT_START}" /{_SPACE}{_glue(dialect.reasoning.start.strip())}{_ANYTHING}/')
     starts += [f'"{IN_CALL}" {run}' for run in calls]
     # Forcing the usual tokens of a key helps a model that never saw the schema. Its own markers it knows better.

@@ -65,6 +65,7 @@ HARMONY = Dialect(
     ),
     reasoning=Reasoning("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
     reasons=True,
+    opens_reasoning=True,
     answer_start="<|channel|>final<|message|>",
     framing=(
         "<|channel|>final<|message|>",
