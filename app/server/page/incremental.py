@@ -1,21 +1,18 @@
 """Renders Markdown as it arrives, at a total cost that is linear in its length."""
 
-import re
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
 from markdown_it.token import Token
 
+from mlx_run.app.markdown.blocks import Line
 from mlx_run.app.server.page.markdown import parse, to_html
 
 # A long open block is rendered again only once it ends or has grown by this share, so each character is read a
 # bounded number of times.
 _GROWTH = 1 / 16
 _SHORT_BLOCK = 300
-# So much of a line shows what kind of block it starts, or that it ends one.
+# So much of a line shows whether it starts a block.
 _TELLING_LENGTH = 24
-_LINE_END = re.compile(r"\r\n?|\n")
-_BLANK_LINE = re.compile(r"\n[ \r]*\n")
-_END_OF_ITEM = re.compile(r"\n(\d{1,9}[.)]|[-*+]) |\n\r?\n\S")
 
 
 class Update(TypedDict, total=False):
@@ -27,15 +24,6 @@ class Update(TypedDict, total=False):
     """Text to show at the end of the open block until that is rendered again."""
 
 
-class _Start(NamedTuple):
-    """Of a top-level block, or of a later item in a top-level list."""
-
-    token: int
-    block_token: int
-    offset: int
-    is_sure: bool
-
-
 class IncrementalMarkdown:
     """A list settles item by item, and a reference link is known only within its own block, so the page swaps the
     updates for one rendering of the whole text when that is complete."""
@@ -43,67 +31,38 @@ class IncrementalMarkdown:
     def __init__(self) -> None:
         self._source = ""  # What has not settled.
         self._render_at = 0.0  # The length of source at which rendering is due.
-        self._ending = _BLANK_LINE
+        self._line_start = 0  # Of the last line, which has not ended.
+        self._last = Line()
         self._next_number: int | None = None  # Of the item at which a numbered list was cut.
 
     def feed(self, text: str) -> Update:
-        recent = max(len(self._source) - _TELLING_LENGTH, 0)
         self._source += text
-        is_due = len(self._source) >= self._render_at or self._ending.search(self._source, recent)
-        if len(self._source) <= _SHORT_BLOCK or (is_due and not text.isspace()):
-            return self._render()
-        return {"plain": text}
+        cut, has_ended = 0, False
+        while (end := self._source.find("\n", self._line_start)) >= 0:
+            self._last = self._last.next(self._source[self._line_start : end].removesuffix("\r"))
+            cut = self._line_start if self._last.starts_block else cut
+            has_ended = has_ended or self._last.kind == "closing"
+            self._line_start = end + 1
+        begun = self._source[self._line_start : self._line_start + _TELLING_LENGTH]
+        if self._line_start and ((line := self._last.next(begun)).starts_block or line.kind == "closing"):
+            cut, has_ended = self._line_start if line.starts_block and len(begun) == _TELLING_LENGTH else cut, True
+        if not (cut or has_ended) and _SHORT_BLOCK < len(self._source) < self._render_at:
+            return {"plain": text}
+        settled, self._source, self._line_start = self._source[:cut], self._source[cut:], self._line_start - cut
+        self._render_at = len(self._source) * (1 + _GROWTH)
+        return {"settled": self._settle(settled) if cut else "", "open": to_html(self._parse(self._source))}
 
-    def _render(self) -> Update:
-        tokens = parse(self._source)
-        starts = self._starts(tokens)
-        if not starts:
-            self._render_at = len(self._source) * (1 + _GROWTH)
-            return {"settled": "", "open": ""}
-        if self._next_number is not None and tokens[0].type == "ordered_list_open":
+    def _parse(self, source: str) -> list[Token]:
+        tokens = parse(source)
+        if self._next_number is not None and tokens and tokens[0].type == "ordered_list_open":
             tokens[0].attrs["start"] = self._next_number
+        return tokens
 
-        last = starts[-1]
-        self._ending = _ending_of(tokens[last.block_token])
-        length = len(self._source) - last.offset
-        may_wait = length > _SHORT_BLOCK and not self._ending.search(self._source, last.offset)
-
-        settled, unsettled = self._cut(tokens, next((start for start in reversed(starts) if start.is_sure), starts[0]))
-        self._render_at = len(self._source) + length * _GROWTH if may_wait else 0
-        return {"settled": to_html(settled), "open": to_html(unsettled)}
-
-    def _starts(self, tokens: list[Token]) -> list[_Start]:
-        line_starts = [0, *(match.end() for match in _LINE_END.finditer(self._source))]
-        starts, block = [], 0
-        for index, token in enumerate(tokens):
-            is_later_item = token.level == 1 and token.type == "list_item_open" and index > block + 1
-            if token.map and (token.level == 0 or is_later_item):
-                block = block if is_later_item else index
-                offset = line_starts[token.map[0]]
-                is_sure = offset < line_starts[-1] or len(self._source) - offset >= _TELLING_LENGTH
-                starts.append(_Start(index, block, offset, is_sure))
-        return starts
-
-    def _cut(self, tokens: list[Token], start: _Start) -> tuple[list[Token], list[Token]]:
-        """Forgets the source before `start`. A list that is cut becomes two."""
-        before, after = tokens[: start.token], tokens[start.token :]
-        if not before:
-            return before, after
-        self._source, self._next_number = self._source[start.offset :], None
-        if start.token == start.block_token:
-            return before, after
-        whole = tokens[start.block_token]
-        opening = whole.copy(attrs={})
-        if whole.type == "ordered_list_open":
-            items = sum(token.level == 1 and token.nesting == 1 for token in before[start.block_token :])
-            self._next_number = opening.attrs["start"] = int(whole.attrs.get("start", 1)) + items
-        closing = Token(whole.type.replace("open", "close"), whole.tag, -1, block=True)
-        return [*before, closing], [opening, *after]
-
-
-def _ending_of(block: Token) -> re.Pattern[str]:
-    if block.type == "fence":
-        return re.compile(rf"\n {{0,3}}{block.markup}+[ \r]*$", re.MULTILINE)
-    if block.type == "code_block":
-        return re.compile(r"\n\S")
-    return _END_OF_ITEM if block.tag in ("ol", "ul") else _BLANK_LINE
+    def _settle(self, source: str) -> str:
+        tokens, self._next_number = self._parse(source), None
+        for token in tokens:
+            if token.level == 0 and token.nesting >= 0:
+                self._next_number = int(token.attrs.get("start", 1)) if token.tag == "ol" else None
+            elif token.level == 1 and token.nesting == 1 and self._next_number is not None:
+                self._next_number += 1
+        return to_html(tokens)

@@ -172,5 +172,5 @@ def test_work_is_linear_and_no_word_waits(shape, monkeypatch):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_what_follows_a_long_block_is_rendered_at_once(shape):
     start, line = SHAPES[shape]
-    *_, (html, plain) = streamed(start + line * 200 + "```" * (shape == "code") + "\n\n**After**", 3)
+    *_, (html, plain) = streamed(start + line * 200 + ("```" if shape == "code" else "\n") + "\n**After**", 3)
     assert (html.rpartition("<p>")[2], plain) == ("<strong>After</strong></p>\n", "")
