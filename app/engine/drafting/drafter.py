@@ -148,7 +148,7 @@ class Drafter:
         made, costs = len(draft.guesses), self._books.costs
         if made >= min(len(draft.outlook), len(draft.allowed)) or count >= min(costs.longest, MAX_DRAFTED - 2):
             return False
-        time = account.cost + (costs.extra[count + 2] - costs.extra[count]) / 2
+        time = account.cost + min((costs.extra[count + more] - costs.extra[count]) / more for more in (1, 2))
         return account.reaches([*draft.kinds, draft.outlook[made]])[-1] > time * max(account.rate, 1) * len(self._jobs)
 
     def _settle_drafts(self, proposal: Proposal, given: Mapping[Job, int], seconds: float) -> float:

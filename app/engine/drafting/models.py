@@ -16,8 +16,10 @@ CATCH_UP_CHUNK = 512
 # So many unread tokens go along with the first guess.
 _CARRIED = 4
 
-_DEPTHS = [Kind(f"guess {min(depth, 3)}", 0.7) for depth in range(1, 12)]
-_LEVELS = [Kind(f"sure by {level}", 0.25 + 0.075 * level) for level in range(10)]
+# A head was trained for its first guess, and gets worse with each. A model's guesses are all alike.
+_HEAD_GUESSES = [Kind(f"guess {min(depth, 3)}", 0.7) for depth in range(1, 6)]
+_MODEL_GUESSES = [Kind("guess", 0.7)] * 11
+_LEVELS = [Kind(f"sure by {level}", 0.15 + 0.085 * level) for level in range(10)]
 
 
 class HeadSource(Source):
@@ -28,7 +30,7 @@ class HeadSource(Source):
         self._hidden: dict[Job, mx.array | None] = {}
 
     def outlook(self, job: Job) -> Sequence[Kind]:
-        return _DEPTHS[:5]
+        return _HEAD_GUESSES
 
     def extend(self, drafts: Sequence[Draft]) -> None:
         rows = []
@@ -56,7 +58,7 @@ class ModelSource(Source):
         self._guesses_fed: dict[Job, list[int]] = {}
 
     def outlook(self, job: Job) -> Sequence[Kind]:
-        return _DEPTHS[: max(0, self._network.context_length - len(job.tokens))]
+        return _MODEL_GUESSES[: max(0, self._network.context_length - len(job.tokens))]
 
     def backlog(self, job: Job) -> int:
         reading = self._reading(job)
