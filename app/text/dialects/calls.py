@@ -194,7 +194,7 @@ class CallReader:
             types = property_types(parameters, key)
             if not (yield from cursor.accept(*marks(tags.before_string))):
                 yield from cursor.expect(*marks(tags.before_other))
-                types = set()
+                types = {"null"}  # whatever it is, it is no string
             elif tags.before_string != tags.before_other:
                 types = {"string"}
             padding = tags.before_string[len(tags.before_string.rstrip()) :]

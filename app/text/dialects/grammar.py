@@ -202,7 +202,7 @@ class _Calls:
                 ):  # this allows the others too
                     return options[-1]
             else:
-                options.append(f"{start} ({self._single(option)}) /{_SPACE}{_escaped(tags.after_value.lstrip())}/")
+                options.append(f"{start} ({self._single(option)}) {_literal(tags.after_value)}")
         return " | ".join(options)
 
     def _raw_string(self, schema: Json, closing: str) -> str:

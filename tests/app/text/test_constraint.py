@@ -143,7 +143,6 @@ def generate(tokenizer, wish, seed=0, **request):
         assert len(pieces) < 2000
     piece = Piece.joined([*pieces, parser.finish(whole=True)])
     if error := parser.misfit():
-        error.add_note(piece.text)
         raise error
     return piece
 
