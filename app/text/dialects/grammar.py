@@ -46,9 +46,9 @@ def reply_grammar(dialect: Dialect, answer: Json | None, tools: Mapping[str, Jso
             f"{_regex(_glue(dialect.answer_start))} {rules.json(answer, answer)} {_regex(ending)}{'?' * bool(ending)}"
         )
     whole = rules.add(" | ".join(options))
-    starts = [f"/[{AT_START}{AFTER_REASONING}]/ /{_SPACE}/ {whole}"]
-    if dialect.opens_reasoning:
-        starts.append(f'"{AT_START}" /{_SPACE}{_glue(dialect.reasoning.start.strip())}{_ANYTHING}/')
+    space, thinking = f"/{_SPACE}/", f"/{_SPACE}{_glue(dialect.reasoning.start.strip())}{_ANYTHING}/"
+    first = f"({thinking} | {space} {whole})" if dialect.opens_reasoning else whole
+    starts = [f'"{AT_START}" {first}', f'"{AFTER_REASONING}" {space} {whole}']
     starts += [f'"{IN_CALL}" {run}' for run in calls]
     # Forcing the usual tokens of a key helps a model that never saw the schema. Its own markers it knows better.
     is_plain = not (calls or dialect.answer_start or marks(dialect.reasoning.start)[1:])
