@@ -123,7 +123,7 @@ def _widen_dense_experts(model: Any) -> None:
     """MLX's CPU gathers nothing narrower than float32, to which such an input promotes the weights."""
     from mlx_lm.models.switch_layers import SwitchLinear
 
-    class Widening(SwitchLinear):
+    class Widening(SwitchLinear):  # type: ignore[misc]
         def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> Any:
             return super().__call__(x.astype(mx.float32), indices, sorted_indices).astype(x.dtype)
 

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -101,7 +101,7 @@ class CpuOps(CpuProducts, Ops):
     def rotate(self, x: mx.array, rotation: Rotation, heads: int, norm: Norm | None = None) -> mx.array:
         out, (cos, sin, partners, gains) = output(*x.shape), rotation
         normalising = (None, 0, 0, 0) if norm is None else (norm.weight, *norm.weight.shape, norm.eps)
-        kernel = rowwise.rotate(self.target, partners=bytes(memoryview(partners)))
+        kernel = rowwise.rotate(self.target, partners=bytes(memoryview(cast(Any, partners))))
         kernel(len(x), x, cos, sin, gains, *normalising, out, x.size // cos.size, heads)
         return out
 
@@ -194,7 +194,7 @@ class CpuOps(CpuProducts, Ops):
             capacity = cache.entries.shape[1]
             if not 0 <= span.start - cache.first <= capacity - count:
                 raise IndexError("the cache has no room for this span")
-            address = ctypes.addressof(ctypes.c_char.from_buffer(cache.entries))
+            address = ctypes.addressof(ctypes.c_char.from_buffer(cast(Any, cache.entries)))
             tables.setdefault(count, array("q")).extend((address, capacity, cache.first, span.start, row))
             row += count
         for count, table in tables.items():
