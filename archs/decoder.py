@@ -1,20 +1,23 @@
 """The loop that every family shares: embed, each layer in turn, unembed."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import mlx.core as mx
 
 from mlx_run.archs.layers.cache import LayerStates, States
-from mlx_run.archs.layers.layer import Layer, Parts, normed
+from mlx_run.archs.layers.layer import DraftHead, Layer, LayerInputs, Parts, normed
 from mlx_run.archs.layers.mlp import Linear
 from mlx_run.archs.layers.rope import positions
 from mlx_run.archs.network import Predictor, Segment
 from mlx_run.archs.ops.plain import Ops
 from mlx_run.archs.ops.specs import Branch, Norm, Rotation
 from mlx_run.quant.packed import Packed
+
+Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -27,7 +30,9 @@ class Decoder:
     norm: Norm
     head: Linear
     position_table: Packed | None = None
-    predictor: Predictor | None = None
+    layer_inputs: LayerInputs | None = None
+    logit_cap: float | None = None
+    draft_head: DraftHead | None = None
     own: slice | None = None
     """The layers that this rank runs."""
 
@@ -38,8 +43,25 @@ class Decoder:
         self._last_writer = max(index for index, layer in enumerate(own) if layer.mixer.owner is layer.mixer)
         # All that lies between two mixings is one pure function.
         pairs = zip([None, *own], own, strict=False)
-        self._pieces = [self.ops.replayed(partial(self._piece, *pair)) for pair in pairs]
-        self._logits = self.ops.replayed(self._last_piece)
+        self._pieces = [self._replayed(Decoder._piece, *pair) for pair in pairs]
+        self._logits = self._replayed(Decoder._last_piece)
+
+    def _replayed(self, method: Callable[..., Result], *first: Any) -> Callable[..., Result]:
+        """With a weak reference, so that dropping the model frees its weights at once."""
+        return self.ops.replayed(partial(method, weakref.proxy(self), *first))
+
+    @property
+    def predictor(self) -> Predictor | None:
+        return None
+
+    @property
+    def idle_bytes(self) -> int:
+        """What decoding one token does not read: the experts that it passes over, and the tables that it looks up."""
+        idle = sum(layer.idle_bytes for layer in self.layers) + (
+            self.layer_inputs.idle_bytes if self.layer_inputs else 0
+        )
+        tables = [self.position_table, None if self.embedding.codes is self.head.weights[0].codes else self.embedding]
+        return idle + sum(table.nbytes for table in tables if table)
 
     def stage(self, layers: range) -> "Decoder":
         return replace(self, own=slice(layers.start, layers.stop))
@@ -61,23 +83,36 @@ class Decoder:
         return LayerStates(states, self._horizon, length_class)
 
     def __call__(self, tokens: mx.array, segments: Sequence[Segment]) -> mx.array | None:
-        last = self._loop(self.embed(tokens, segments), None, segments, wanted_rows(segments))
+        last = self._loop(*self._embedded(tokens, segments), segments, wanted_rows(segments))
         return None if last is None else self._logits(*last)
 
     def embed(self, tokens: mx.array, segments: Sequence[Segment]) -> mx.array:
+        """What goes from rank to rank: the stream, and beside it any inputs of the layers."""
+        return _joined(*self._embedded(tokens, segments))
+
+    def transform(self, joined: mx.array, segments: Sequence[Segment], rows: list[int] | None) -> mx.array | None:
+        """This rank's layers, for the given rows (None: all), if there are any."""
+        stream, inputs = joined, None
+        if self.layer_inputs:
+            stream, inputs = (mx.contiguous(part) for part in mx.split(joined, [self.embedding.shape[-1]], axis=1))
+            inputs = inputs.astype(self.ops.activation_dtype)
+        if (last := self._loop(stream, inputs, segments, rows)) is None:
+            return None
+        stream = self.ops.add(*self._own[-1].leave(self.ops, *last))
+        return stream if self._own[-1] is self.layers[-1] else _joined(stream, inputs)
+
+    def unembed(self, stream: mx.array, branch: Branch | None = None) -> mx.array:
+        return self._logits_of(normed(self.ops, stream, branch, self.norm)[1])
+
+    def _logits_of(self, hidden: mx.array) -> mx.array:
+        logits = self.head(self.ops, hidden)
+        return self.ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits.astype(mx.float32)
+
+    def _embedded(self, tokens: mx.array, segments: Sequence[Segment]) -> tuple[mx.array, mx.array | None]:
         stream = self.ops.lookup(self.embedding, tokens)
         if self.position_table:
             stream = stream + self.ops.lookup(self.position_table, mx.array(positions(segments), mx.uint32))
-        return stream
-
-    def transform(self, stream: mx.array, segments: Sequence[Segment], rows: list[int] | None) -> mx.array | None:
-        """This rank's layers, for the given rows (None: all), if there are any."""
-        last = self._loop(stream, None, segments, rows)
-        return None if last is None else self.ops.add(*self._own[-1].leave(self.ops, *last))
-
-    def unembed(self, stream: mx.array, branch: Branch | None = None) -> mx.array:
-        _, x = normed(self.ops, stream, branch, self.norm)
-        return self.head(self.ops, x).astype(mx.float32)
+        return stream, self.layer_inputs(self.ops, stream, tokens) if self.layer_inputs else None
 
     def _loop(
         self, stream: mx.array, inputs: mx.array | None, segments: Sequence[Segment], rows: list[int] | None
@@ -112,6 +147,10 @@ class Decoder:
 
     def _last_piece(self, stream: mx.array, mixed: Parts, inputs: mx.array | None) -> mx.array:
         return self.unembed(*self._own[-1].leave(self.ops, stream, mixed, inputs))
+
+
+def _joined(stream: mx.array, inputs: mx.array | None) -> mx.array:
+    return stream if inputs is None else mx.concatenate([stream, inputs], axis=1)
 
 
 def wanted_rows(segments: Sequence[Segment]) -> list[int] | None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from mlx_run.app.convert.parameters import HEAD, Parameters
+from mlx_run.app.convert.parameters import Parameters
 from mlx_run.archs.load.blueprint import FORMAT, FORMAT_KEY, Blueprint
 from mlx_run.archs.load.settings import Values
 from mlx_run.archs.ops.devices import dtype_name
@@ -16,7 +16,7 @@ def folder_config(blueprint: Blueprint, parameters: Parameters, stop_ids: list[i
     source = blueprint.checkpoint.metadata
     values |= {name: source[name] for name in _KEPT_FROM_SOURCE if name in source}
     values |= {
-        "tie_word_embeddings": HEAD not in parameters.by_name,
+        "tie_word_embeddings": parameters.is_tied,
         "eos_token_id": stop_ids,
         "dtype": dtype_name(blueprint.ops.dtype),
         FORMAT_KEY: FORMAT,

@@ -12,7 +12,8 @@ from mlx_run.app.convert.staging import check_free, check_room, staged
 from mlx_run.app.exchange.options import Options, model_defaults
 from mlx_run.app.library.resolve import resolve
 from mlx_run.app.text.loading import tokenizer_for
-from mlx_run.archs.load.blueprint import Blueprint, family_name, plan
+from mlx_run.archs.load.blueprint import Blueprint, family_name, fits_float16, plan
+from mlx_run.archs.load.towers import text_model
 from mlx_run.archs.ops.devices import choose_ops
 from mlx_run.errors import UnsupportedError
 from mlx_run.progress import Progress, silent
@@ -31,7 +32,9 @@ def convert(
     """`dtype` is that of scales and of unquantised weights; by default, what the source stores."""
     check_free(out)
     checkpoint = resolve(ref, progress=progress).open()
-    blueprint = plan(checkpoint, choose_ops(dtype or stored_dtype(checkpoint)), quantize)
+    if not dtype and (dtype := stored_dtype(text_model(checkpoint))) == "float16" and not fits_float16(checkpoint):
+        dtype = "bfloat16"  # mlx-lm computes in the folder's type
+    blueprint = plan(checkpoint, choose_ops(dtype), quantize)
     if not isinstance(blueprint, Blueprint):
         raise UnsupportedError(
             f"Model type {family_name(checkpoint)!r} runs through mlx-lm, which loads it as it is; "

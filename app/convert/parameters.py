@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_run.archs.load.binder import Layout
 from mlx_run.archs.load.blueprint import Blueprint
@@ -25,6 +26,7 @@ class Parameter:
     matrix: Matrix
     form: Form
     dtype: mx.Dtype
+    layout: Layout
     outline: dict[str, mx.array]
     """Its arrays by name, with their shapes and types but no memory."""
 
@@ -45,10 +47,11 @@ def stored_dtype(checkpoint: Checkpoint) -> str:
 class Parameters:
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint, self._repacker = blueprint, Repacker(blueprint.ops, blueprint.quantize)
-        bound = dict(blueprint.ledger.bound)
+        bound = blueprint.ledger.bound | (blueprint.draft_head.bound if blueprint.draft_head else {})
         if blueprint.config.saved_untied:
             bound.setdefault(HEAD, bound[EMBEDDING])
-        self.by_name = {name: self._parameter(name, matrix) for name, matrix in bound.items()}
+        self.is_tied, prefix = HEAD not in bound, blueprint.config.saved_prefix
+        self.by_name = {prefix + name: self._parameter(prefix + name, matrix) for name, matrix in bound.items()}
         self.nbytes = sum(parameter.nbytes for parameter in self.by_name.values())
 
     @property
@@ -67,17 +70,24 @@ class Parameters:
         return self._repacker.nbytes
 
     def arrays(self, parameter: Parameter) -> list[mx.array]:
-        return self._repacker.make(parameter.matrix, parameter.form, parameter.dtype).arrays
+        arrays = self._repacker.make(parameter.matrix, parameter.form, parameter.dtype).arrays
+        if (order := parameter.layout.column_blocks) is not None:  # whole groups move, so no weight changes
+            arrays = [
+                mx.contiguous(each.reshape(len(each), len(order), -1)[:, mx.array(np.asarray(order))])
+                for each in arrays
+            ]
+        return arrays
 
     def _parameter(self, name: str, matrix: Matrix) -> Parameter:
         ops, layout = self._blueprint.ops, self._blueprint.ledger.layouts.get(matrix, Layout())
         form, dtype = self._form(matrix, layout), mx.float32 if layout.float32 else ops.dtype
         arrays, module = Planner(ops).make(matrix, form, dtype).arrays, name.removesuffix(".weight")
+        arrays = [arrays[0].reshape(layout.shape)] if layout.shape else arrays
         outline = dict(zip((name, f"{module}.scales", f"{module}.biases"), arrays, strict=False))
-        return Parameter(matrix, form, dtype, outline)
+        return Parameter(matrix, form, dtype, layout, outline)
 
     def _form(self, matrix: Matrix, layout: Layout) -> Form:
-        if len(matrix.shape) == 1:
+        if len(matrix.shape) == 1 or layout.shape:
             return DENSE
         if layout.unquantised:
             (stored,) = matrix.types
@@ -86,6 +96,8 @@ class Parameters:
         assert form, "the blueprint refuses a stack of mixed forms"
         if form == NVFP4 and any(map(_has_factor, matrix.types)):
             return replace(WIDER_THAN_Q3_K, bits=min(WIDER_THAN_Q3_K.bits, self._blueprint.quantize or 8))
+        if layout.column_blocks is not None and form != DENSE:
+            return DENSE if matrix.shape[-1] // len(layout.column_blocks) % form.group else form
         return form
 
 

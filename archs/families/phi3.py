@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.layers.layer import Layer
 from mlx_run.archs.load import assembly
+from mlx_run.archs.load.assembly import Norms
+from mlx_run.archs.load.attention import attention_spec, rotary_attention
 from mlx_run.archs.load.binder import Binder, Name
+from mlx_run.archs.load.mlp import swiglu
 from mlx_run.archs.load.rope_scaling import make_rope
 from mlx_run.archs.load.settings import MAX_CONTEXT, SwigluConfig, Values, gguf_number, setting
 from mlx_run.quant.files.checkpoint import Checkpoint
@@ -33,15 +36,15 @@ class Settings(SwigluConfig):
 
 def build(config: Settings, binder: Binder) -> Decoder:
     hidden, width = config.hidden_size, config.intermediate_size
-    norm = assembly.norms(hidden, config.rms_norm_eps)
-    spec = assembly.attention_spec(config, config.sliding_window)
+    norm = Norms(hidden, config.rms_norm_eps)
+    spec = attention_spec(config, config.sliding_window)
     rope = make_rope(config)
 
     def layer(weights: Binder) -> Layer:
         qkv = assembly.projection(weights, QKV, (spec.heads + spec.slots) * spec.head_size, hidden)
-        attention = assembly.rotary_attention(weights, config, spec, rope, [qkv])
+        attention = rotary_attention(weights, config, spec, rope, [qkv])
         gate_up = assembly.projection(weights, GATE_UP, 2 * width, hidden)
-        mlp = assembly.swiglu(weights, [gate_up, assembly.projection(weights, DOWN, hidden, width)])
+        mlp = swiglu(weights, [gate_up, assembly.projection(weights, DOWN, hidden, width)])
         return assembly.layer(weights, norm, attention, mlp)
 
     layers = [layer(weights) for weights in binder.layers(config.num_hidden_layers)]

@@ -11,6 +11,8 @@ from mlx_run.archs.layers.layer import Layer
 from mlx_run.archs.layers.mlp import Mlp
 from mlx_run.archs.layers.rope import Rope
 from mlx_run.archs.load import assembly
+from mlx_run.archs.load.assembly import Norms
+from mlx_run.archs.load.attention import attention_spec, rotary_attention
 from mlx_run.archs.load.binder import Binder, Name
 from mlx_run.archs.load.rope_scaling import make_rope
 from mlx_run.archs.load.settings import RotaryConfig, Values, renamed, setting
@@ -62,7 +64,7 @@ class Settings(RotaryConfig):
 
 def build(config: Settings, binder: Binder) -> Decoder:
     hidden, width, size = config.hidden_size, config.ff_intermediate_size, config.head_size
-    norm = assembly.norms(hidden, config.layer_norm_epsilon, centred=True)
+    norm = Norms(hidden, config.layer_norm_epsilon, centred=True)
     gegelu = Activation("gegelu", config.gegelu_limit or math.inf)
     # Stored for each key head as its queries, its key, its value.
     rows = np.arange((config.num_attention_heads + 2 * config.kv_heads) * size).reshape(config.kv_heads, -1, size)
@@ -72,9 +74,7 @@ def build(config: Settings, binder: Binder) -> Decoder:
     def layer(index: int, weights: Binder) -> Layer:
         # Every projection has a bias, although config.json says attention_bias = false.
         qkv = assembly.projection(weights, Name("self_attn.query_key_value"), len(order), hidden, bias=True).take(order)
-        attention = assembly.rotary_attention(
-            weights, config, _spec(config, index), rope, [qkv], True, Name("self_attn.dense")
-        )
+        attention = rotary_attention(weights, config, _spec(config, index), rope, [qkv], True, Name("self_attn.dense"))
         up = assembly.projection(weights, Name("mlp.up_proj"), 2 * width, hidden, bias=True)
         down = assembly.projection(weights, Name("mlp.down_proj"), hidden, width, bias=True)
         mlp = Mlp(assembly.linear(weights, up), gegelu, assembly.linear(weights, down))
@@ -95,7 +95,7 @@ def build(config: Settings, binder: Binder) -> Decoder:
 
 def _spec(config: Settings, index: int) -> AttentionSpec:
     scale = config.mup_attn_multiplier / config.head_size if config.mup_use_scaling else None
-    spec = assembly.attention_spec(config, scale=scale)
+    spec = attention_spec(config, scale=scale)
     if (period := config.dense_attention_every_n_layers) and (index + 1) % period == 0:
         return spec
     stride = config.blocksparse_vert_stride

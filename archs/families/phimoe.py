@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.layers.layer import Layer
 from mlx_run.archs.load import assembly
+from mlx_run.archs.load.assembly import Norms
+from mlx_run.archs.load.attention import attention_spec, rotary_attention, separate_qkv
 from mlx_run.archs.load.binder import Binder
+from mlx_run.archs.load.mlp import expert_parts, experts
 from mlx_run.archs.load.rope_scaling import make_rope
 from mlx_run.archs.load.settings import MAX_CONTEXT, MAX_EXPERTS, SwigluConfig, Values, setting
 from mlx_run.archs.ops.specs import Routing
@@ -52,18 +55,18 @@ class Settings(SwigluConfig):
 
 
 def build(config: Settings, binder: Binder) -> Decoder:
-    norm = assembly.norms(config.hidden_size, config.rms_norm_eps, centred=True)
-    spec = assembly.attention_spec(config, config.sliding_window)
+    norm = Norms(config.hidden_size, config.rms_norm_eps, centred=True)
+    spec = attention_spec(config, config.sliding_window)
     routing = Routing("sparsemixer", config.num_experts_per_tok, normalise=False, jitter=config.router_jitter_noise)
     sizes = (config.num_local_experts, config.hidden_size, config.intermediate_size)
     rope = make_rope(config)
 
     def layer(weights: Binder) -> Layer:
-        qkv = assembly.separate_qkv(weights, config, config.attention_bias)
-        attention = assembly.rotary_attention(weights, config, spec, rope, qkv, config.attention_bias)
+        qkv = separate_qkv(weights, config, config.attention_bias)
+        attention = rotary_attention(weights, config, spec, rope, qkv, config.attention_bias)
         moe = weights.within("block_sparse_moe")
-        stacks = assembly.expert_parts(moe, *sizes, single=("w1", "w3", "w2"))
-        return assembly.layer(weights, norm, attention, assembly.experts(moe, "gate", routing, stacks))
+        stacks = expert_parts(moe, *sizes, single=("w1", "w3", "w2"))
+        return assembly.layer(weights, norm, attention, experts(moe, "gate", routing, stacks))
 
     layers = [layer(weights) for weights in binder.layers(config.num_hidden_layers)]
     final_norm = norm(binder, assembly.FINAL_NORM)

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.layers.layer import Layer
 from mlx_run.archs.load import assembly
+from mlx_run.archs.load.assembly import Norms
+from mlx_run.archs.load.attention import attention_spec, rotary_attention, separate_qkv
 from mlx_run.archs.load.binder import Binder
+from mlx_run.archs.load.mlp import dense_swiglu
 from mlx_run.archs.load.rope_scaling import make_rope
 from mlx_run.archs.load.settings import SwigluConfig, setting
 
@@ -16,14 +19,12 @@ class Settings(SwigluConfig):
 
 
 def build(config: Settings, binder: Binder) -> Decoder:
-    norm, spec = assembly.norms(config.hidden_size, config.rms_norm_eps), assembly.attention_spec(config)
+    norm, spec = Norms(config.hidden_size, config.rms_norm_eps), attention_spec(config)
     rope = make_rope(config)
 
     def layer(weights: Binder) -> Layer:
-        attention = assembly.rotary_attention(
-            weights, config, spec, rope, assembly.separate_qkv(weights, config, bias=True)
-        )
-        return assembly.layer(weights, norm, attention, assembly.dense_swiglu(weights, config))
+        attention = rotary_attention(weights, config, spec, rope, separate_qkv(weights, config, bias=True))
+        return assembly.layer(weights, norm, attention, dense_swiglu(weights, config))
 
     layers = [layer(weights) for weights in binder.layers(config.num_hidden_layers)]
     return assembly.decoder(binder, config, layers, norm(binder, assembly.FINAL_NORM))

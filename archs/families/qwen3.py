@@ -1,7 +1,7 @@
 """Qwen3: Llama with an RMSNorm on each query and key head."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.families import qwen2
@@ -9,9 +9,11 @@ from mlx_run.archs.layers.experts import Experts
 from mlx_run.archs.layers.layer import Layer
 from mlx_run.archs.layers.mlp import Mlp
 from mlx_run.archs.load import assembly
-from mlx_run.archs.load.binder import Binder, Name
+from mlx_run.archs.load.assembly import Norms
+from mlx_run.archs.load.attention import attention_spec, head_norms, per_head, rotary_attention, separate_qkv
+from mlx_run.archs.load.binder import Binder
+from mlx_run.archs.load.mlp import dense_swiglu
 from mlx_run.archs.load.rope_scaling import make_rope
-from mlx_run.archs.ops.specs import Norm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,16 +25,14 @@ class Settings(qwen2.Settings):
 
 
 def build(config: Settings, binder: Binder, mlp: Callable[[Binder], Mlp | Experts] | None = None) -> Decoder:
-    norm, spec = assembly.norms(config.hidden_size, config.rms_norm_eps), assembly.attention_spec(config)
+    norm, spec = Norms(config.hidden_size, config.rms_norm_eps), attention_spec(config)
     rope = make_rope(config)
 
     def layer(weights: Binder) -> Layer:
-        qkv = assembly.separate_qkv(weights, config, config.attention_bias)
-        attention = assembly.rotary_attention(weights, config, spec, rope, qkv, config.attention_bias)
-        query, key = (weights.bind(Name(f"self_attn.{x}_norm", f"attn_{x}_norm"), (spec.head_size,)) for x in "qk")
-        per_head = weights.planner.vector([query] * spec.heads + [key] * spec.kv_heads, rows=spec.heads + spec.kv_heads)
-        attention = replace(attention, head_norm=Norm(per_head, None, config.rms_norm_eps))
-        return assembly.layer(weights, norm, attention, mlp(weights) if mlp else assembly.dense_swiglu(weights, config))
+        qkv = separate_qkv(weights, config, config.attention_bias)
+        head_norm = per_head(weights, norm, head_norms(weights, norm, spec))
+        attention = rotary_attention(weights, config, spec, rope, qkv, config.attention_bias, head_norm=head_norm)
+        return assembly.layer(weights, norm, attention, mlp(weights) if mlp else dense_swiglu(weights, config))
 
     layers = [layer(weights) for weights in binder.layers(config.num_hidden_layers)]
     return assembly.decoder(binder, config, layers, norm(binder, assembly.FINAL_NORM))

@@ -6,8 +6,8 @@ from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.families import qwen3
 from mlx_run.archs.layers.experts import Experts
 from mlx_run.archs.layers.mlp import Mlp
-from mlx_run.archs.load import assembly
 from mlx_run.archs.load.binder import Binder
+from mlx_run.archs.load.mlp import dense_swiglu, expert_parts, experts
 from mlx_run.archs.load.settings import MAX_EXPERTS, Values, gguf_value, setting, tensor_shape
 from mlx_run.archs.ops.specs import Routing
 from mlx_run.quant.files.checkpoint import Checkpoint
@@ -20,7 +20,7 @@ class Settings(qwen3.Settings):
     moe_intermediate_size: int = setting("expert_feed_forward_length")
     norm_topk_prob: bool = False
     decoder_sparse_step: int = setting(default=1)
-    mlp_only_layers: list[int] | None = None
+    mlp_only_layers: tuple[int, ...] | None = setting(default=None, least=0)
 
     @classmethod
     def from_gguf(cls, checkpoint: Checkpoint) -> Values:
@@ -43,9 +43,9 @@ def build(config: Settings, binder: Binder) -> Decoder:
     def mlp(weights: Binder) -> Mlp | Experts:
         index = weights.layer_index or 0
         if index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step:
-            return assembly.dense_swiglu(weights, config)
+            return dense_swiglu(weights, config)
         moe = weights.within("mlp")
-        stacks = assembly.expert_parts(moe, config.num_experts, config.hidden_size, config.moe_intermediate_size)
-        return assembly.experts(moe, "gate", routing, stacks)
+        stacks = expert_parts(moe, config.num_experts, config.hidden_size, config.moe_intermediate_size)
+        return experts(moe, "gate", routing, stacks)
 
     return qwen3.build(config, binder, mlp)

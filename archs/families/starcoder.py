@@ -9,7 +9,7 @@ from mlx_run.archs.layers.attention import Attention
 from mlx_run.archs.layers.layer import Layer
 from mlx_run.archs.layers.mlp import Mlp
 from mlx_run.archs.load import assembly
-from mlx_run.archs.load.assembly import Projection
+from mlx_run.archs.load.assembly import Norms, Projection
 from mlx_run.archs.load.binder import Binder, Name
 from mlx_run.archs.load.settings import Config, Values, gguf_number, renamed, setting, tensor_shape
 from mlx_run.archs.ops.specs import Activation, AttentionSpec
@@ -19,6 +19,7 @@ from mlx_run.quant.files.tensors import Tensor
 QKV = Name("attn.c_attn", "attn_qkv")
 FIRST_QKV = "blk.0.attn_qkv.weight"
 NORMS = (Name("ln_1", "attn_norm"), Name("ln_2", "ffn_norm"))
+ACTIVATIONS = {"gelu": Activation("gelu"), "relu2": Activation("squared_relu")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,7 @@ class Settings(Config):
     n_inner: int | None = setting("feed_forward_length", None)
     layer_norm_epsilon: float = setting("attention.layer_norm_epsilon", 1e-5)
     activation_function: str = setting(
-        default="gelu_pytorch_tanh", only=("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
+        default="gelu_pytorch_tanh", only=("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu", "relu2")
     )
     multi_query: bool = True
     scale_attn_weights: bool = True
@@ -50,6 +51,8 @@ class Settings(Config):
         return values | {"n_inner": self.n_inner or 4 * self.hidden_size}
 
     def mlx_lm_fault(self) -> str | None:
+        if self.activation_function == "relu2":
+            return "it always takes GELU"
         return None if self.multi_query else "without multi-query, it takes the attention weights in another order"
 
 
@@ -65,11 +68,11 @@ def build(config: Settings, binder: Binder) -> Decoder:
     hidden, heads, size = config.hidden_size, config.num_attention_heads, config.head_size
     config.require(heads * size == hidden, "the heads do not divide the hidden size")
     width = config.n_inner or 4 * hidden
-    norm = assembly.norms(hidden, config.layer_norm_epsilon, centred=True)
+    norm = Norms(hidden, config.layer_norm_epsilon, centred=True)
     spec = AttentionSpec(
         heads, 1 if config.multi_query else heads, size, size**-0.5 if config.scale_attn_weights else 1
     )
-    gelu = Activation("gelu" if config.activation_function == "gelu" else "gelu_tanh")
+    activation = ACTIVATIONS.get(config.activation_function, Activation("gelu_tanh"))
 
     def layer(weights: Binder) -> Layer:
         weights.ignore(Name("attn.bias|attn.masked_bias", "attn.bias"))  # masks that early checkpoints saved
@@ -77,7 +80,7 @@ def build(config: Settings, binder: Binder) -> Decoder:
         up = assembly.projection(weights, Name("mlp.c_fc", "ffn_up"), width, hidden, bias=True)
         down = assembly.projection(weights, Name("mlp.c_proj", "ffn_down"), hidden, width, bias=True)
         qkv, output_linear = assembly.linear(weights, _qkv(weights, config, spec)), assembly.linear(weights, output)
-        mlp = Mlp(assembly.linear(weights, up), gelu, assembly.linear(weights, down))
+        mlp = Mlp(assembly.linear(weights, up), activation, assembly.linear(weights, down))
         return assembly.layer(weights, norm, Attention(spec, qkv, output_linear, rotary=None), mlp, NORMS)
 
     positions = binder.bind(Name("transformer.wpe", "position_embd"), (config.max_position_embeddings, hidden))

@@ -1,7 +1,7 @@
 """The cache of one sequence: the state that each layer made for it, and snapshots of those that cannot go back."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol, Self
 
 import mlx.core as mx
@@ -33,7 +33,8 @@ class State(Protocol):
     def arrays(self) -> Any: ...
 
 
-States = dict[Hashable, State]
+States = dict[object, State]
+"""By the mixers that own them."""
 
 
 class LayerStates:
@@ -110,7 +111,7 @@ class LayerStates:
         return {taken: states for taken, states in self._snapshots.items() if taken <= position}
 
 
-def states_of(owner: Hashable, segments: Sequence[Segment]) -> list[Any]:
+def states_of(owner: object, segments: Sequence[Segment]) -> list[Any]:
     return [segment.cache.states[owner] for segment in segments]  # type: ignore[attr-defined]
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlx_run.archs.layers.mlp import Mlp
-from mlx_run.archs.ops.plain import Ops
-from mlx_run.archs.ops.specs import Branch, Routing
+from mlx_run.archs.ops.plain import SWIGLU, Ops
+from mlx_run.archs.ops.specs import Activation, Branch, Routing
 from mlx_run.quant.packed import Fused, Packed
 
 
@@ -18,6 +18,8 @@ class Experts:
     down: Fused
     shared: Mlp | None = None
     """A shared expert that could not join the stack."""
+    activation: Activation = SWIGLU
+    biases: tuple[mx.array, mx.array] | None = None
 
     @property
     def idle_bytes(self) -> int:
@@ -25,7 +27,8 @@ class Experts:
         stacked, used = self.down[0].shape[0], self.routing.count + (self.routing.shared is not None)
         return sum(stack.nbytes for stack in (*self.gate_up, *self.down)) * (stacked - used) // stacked
 
-    def __call__(self, ops: Ops, x: mx.array) -> Branch:
-        chosen, weights = ops.route(ops.exact_linear(x, self.router), self.routing)
-        mixed = ops.experts(x, self.gate_up, self.down, chosen, weights)
-        return Branch(mixed if self.shared is None else mixed + self.shared(ops, x).values)
+    def __call__(self, ops: Ops, x: mx.array, routed_by: mx.array | None = None) -> Branch:
+        logits = ops.exact_linear(x if routed_by is None else routed_by, self.router)
+        chosen, weights = ops.route(logits, self.routing)
+        apart = self.shared(ops, x).values if self.shared else None
+        return Branch(ops.experts(x, self.gate_up, self.down, chosen, weights, self.activation, self.biases, apart))

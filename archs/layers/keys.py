@@ -1,7 +1,8 @@
 """The state of an attention layer: its keys and values, all of them or those in its window."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from typing import Self
 
 import mlx.core as mx
 
@@ -42,8 +43,8 @@ class Keys(LayerCache):
     def reserve(self, start: int, count: int, expected: int) -> None:
         self._take(self, self._first_seen(start - MAX_DRAFT), start, self._capacity_for(start, count, expected))
 
-    def copy(self, length: int) -> "Keys":
-        twin = Keys(self._ops, self._spec)
+    def copy(self, length: int) -> Self:
+        twin = type(self)(self._ops, self._spec)
         if length:
             first = min(self._first_seen(length), length - 1)
             twin._take(self, first, length, length - first)
@@ -68,7 +69,7 @@ class Keys(LayerCache):
         self.first, self._capacity = first, capacity
 
 
-def spans(owner: Hashable, segments: Sequence[Segment]) -> list[Span]:
+def spans(owner: object, segments: Sequence[Segment]) -> list[Span]:
     return [Span(each.cache.states[owner], each.start, each.count) for each in segments]  # type: ignore[attr-defined]
 
 

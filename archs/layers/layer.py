@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from mlx_run.archs.layers.cache import State
 from mlx_run.archs.layers.experts import Experts
-from mlx_run.archs.layers.mlp import Mlp
+from mlx_run.archs.layers.mlp import Linear, Mlp
 from mlx_run.archs.layers.rope import Rotary
 from mlx_run.archs.network import Segment
 from mlx_run.archs.ops.plain import Ops
@@ -67,6 +67,26 @@ class Layer:
 
     def _scaled(self, branch: Branch) -> Branch:
         return branch if self.branch_scale == 1 else branch._replace(scale=self.branch_scale)
+
+
+class LayerInputs(Protocol):
+    """What some models look up for every layer, beside the embedding."""
+
+    @property
+    def idle_bytes(self) -> int: ...
+
+    def __call__(self, ops: Ops, embedded: mx.array, tokens: mx.array) -> mx.array: ...
+
+
+@dataclass(frozen=True, eq=False)
+class DraftHead:
+    """One more layer, which from the model's last state at a position and the next token predicts the one after."""
+
+    embedding_norm: Norm
+    hidden_norm: Norm
+    projection: Linear
+    layer: Layer
+    norm: Norm
 
 
 def normed(ops: Ops, stream: mx.array, branch: Branch | None, norm: Norm) -> tuple[mx.array, mx.array]:

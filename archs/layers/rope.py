@@ -21,6 +21,8 @@ class Rope:
     """[classes, pairs]"""
     magnitudes: NDArray[np.float64]
     limit: int | None = None
+    query_growth: tuple[float, int] | None = None
+    """(b, n): a query at position p is multiplied by 1 + b * log(1 + p // n)."""
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,12 @@ class Pairing:
         places[left], places[right] = places[right].copy(), places[left].copy()
         return mx.array(places)
 
-    def rotation(self, cosines: NDArray[Any], sines: NDArray[Any]) -> Rotation:
+    def rotation(self, cosines: NDArray[Any], sines: NDArray[Any], gains: mx.array | None = None) -> Rotation:
         (left, right), shape = self._members, (len(cosines), self.head_size)
         cos, sin = np.ones(shape, np.float32), np.zeros(shape, np.float32)
         cos[:, left] = cos[:, right] = cosines
         sin[:, left], sin[:, right] = -sines, sines
-        return Rotation(mx.array(cos), mx.array(sin), self._partners)
+        return Rotation(mx.array(cos), mx.array(sin), self._partners, gains)
 
 
 @dataclass(frozen=True)
@@ -59,13 +61,20 @@ class Rotary:
 
     rope: Rope
     pairings: tuple[Pairing, ...]
+    heads: tuple[int, int] = (0, 0)
+    """How many of the turning heads are queries and keys, if the rope treats them differently."""
 
     def __call__(self, segments: Sequence[Segment]) -> tuple[Rotation, ...]:
         classes = np.repeat([each.cache.length_class for each in segments], [each.count for each in segments])
+        places = positions(segments)
         # In float64: a float32 angle is off by 0.01 at position 100,000.
-        angles = positions(segments)[:, None] * self.rope.frequencies[classes]
-        waves = [wave(angles) * self.rope.magnitudes[classes, None] for wave in (np.cos, np.sin)]
-        return tuple(pairing.rotation(*waves) for pairing in self.pairings)
+        angles = places[:, None] * self.rope.frequencies[classes]
+        cosines, sines = (wave(angles) * self.rope.magnitudes[classes, None] for wave in (np.cos, np.sin))
+        gains = None
+        if (growth := self.rope.query_growth) and places.max() >= growth[1]:
+            of_queries = 1 + growth[0] * np.log1p(places // growth[1])
+            gains = mx.array(np.stack([of_queries, np.ones(len(places))], 1).repeat(self.heads, 1), mx.float32)
+        return tuple(pairing.rotation(cosines, sines, gains) for pairing in self.pairings)
 
 
 def positions(segments: Sequence[Segment]) -> NDArray[np.int64]:

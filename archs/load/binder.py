@@ -9,7 +9,7 @@ from mlx_run.archs.load.settings import ROPE_TENSORS
 from mlx_run.archs.ops.plain import Ops
 from mlx_run.errors import ModelFileError
 from mlx_run.quant.files.checkpoint import Checkpoint
-from mlx_run.quant.files.matrices import Matrix
+from mlx_run.quant.files.matrices import Matrix, Rows
 from mlx_run.quant.files.stored_types import F16
 from mlx_run.quant.files.tensors import Bytes, Tensor
 from mlx_run.quant.repack.filling import Planner
@@ -25,12 +25,19 @@ class Name(NamedTuple):
     safetensors: str
     gguf: str = ""
 
+    def numbered(self, number: int) -> "Name":
+        return Name(self.safetensors.format(number), self.gguf.format(number))
+
 
 class Layout(NamedTuple):
     """What is particular about a parameter in an MLX folder."""
 
     unquantised: bool = False
     float32: bool = False
+    shape: tuple[int, ...] | None = None
+    """Set for a small matrix that is never quantised, and may have axes of length 1."""
+    column_blocks: Rows | None = None
+    """If its columns lie in equal blocks that are saved in another order: the place of each in the source."""
 
 
 @dataclass
@@ -43,6 +50,8 @@ class Ledger:
     used: set[str] = field(default_factory=set)
     missing: dict[str, tuple[int, ...]] = field(default_factory=dict)
     misshapen: list[str] = field(default_factory=list)
+    draft_head: "Ledger | None" = None
+    """Apart, because a model runs without it."""
 
     def check(self, checkpoint: Checkpoint) -> None:
         unused = [name for name in checkpoint.tensors if name not in self.used and not _STRAY.fullmatch(name)]
@@ -70,9 +79,15 @@ class Binder:
     def layers(self, count: int, name: str = "model.layers") -> list["Binder"]:
         return [replace(self, prefix=Name(f"{name}.{i}.", f"blk.{i}."), layer_index=i) for i in range(count)]
 
-    def within(self, module: str) -> "Binder":
-        """GGUF names have no level below the layer."""
-        return replace(self, prefix=Name(f"{self.prefix.safetensors}{module}.", self.prefix.gguf))
+    def draft_head(self, index: int) -> "Binder":
+        """For the multi-token head, which counts as the layer after the last."""
+        self.ledger.draft_head = Ledger(layouts=self.ledger.layouts)
+        return replace(self, ledger=self.ledger.draft_head, layer_index=index)
+
+    def within(self, module: str, gguf: str = "") -> "Binder":
+        return replace(
+            self, prefix=Name(f"{self.prefix.safetensors}{module}.", self.prefix.gguf + (gguf and f"{gguf}."))
+        )
 
     def stored(self, name: Name, suffix: str = ".weight") -> str | None:
         """The tensor's full name in the checkpoint, if it is there."""
@@ -88,6 +103,8 @@ class Binder:
             return Matrix.of(_StandIn(F16, shape))
         self.ledger.used.add(stored)
         tensor = self.checkpoint.tensors[stored]
+        if tensor.type.block == 1 and _long_axes(tensor.shape) == _long_axes(shape):
+            tensor = replace(tensor, shape=shape)
         if tensor.shape != shape:
             self.ledger.misshapen.append(f"{stored} is {list(tensor.shape)}, not {list(shape)}")
             return Matrix.of(_StandIn(F16, shape))
@@ -118,6 +135,10 @@ class Binder:
 class _StandIn(Tensor):
     def read(self, start: int, stop: int) -> Bytes:
         raise AssertionError("a checkpoint with faults is never read")
+
+
+def _long_axes(shape: tuple[int, ...]) -> list[int]:
+    return [length for length in shape if length != 1]
 
 
 def _some(names: list[str]) -> str:

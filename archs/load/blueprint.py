@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from importlib import import_module
 
 from mlx_run.archs.decoder import Decoder
-from mlx_run.archs.families import FAMILIES, Family
+from mlx_run.archs.load import derived
 from mlx_run.archs.load.binder import Binder, Ledger
 from mlx_run.archs.load.mlx_lm_adapter import MlxLmBlueprint
-from mlx_run.archs.load.settings import Config
+from mlx_run.archs.load.registry import FAMILIES, Family
+from mlx_run.archs.load.settings import Config, gguf_number
+from mlx_run.archs.load.towers import text_model
 from mlx_run.archs.ops.plain import Ops
+from mlx_run.archs.predictor import PredictingDecoder
 from mlx_run.errors import InputError, ModelFileError, UnsupportedError
 from mlx_run.progress import Progress, silent
 from mlx_run.quant.files.checkpoint import Checkpoint, no_weights
@@ -33,16 +36,18 @@ class Blueprint:
     """Whether to take the smallest exact forms, even where they are slower."""
 
     def __post_init__(self) -> None:
+        self.checkpoint = text_model(self.checkpoint)
         self._module = import_module(f"mlx_run.archs.families.{self.family.module}")
         self.config: Config = self._module.Settings.read(self.checkpoint)
         self.ledger = Ledger()
         parts = (None, *range(self.config.num_hidden_layers))
         self._planners = {part: Planner(self.ops, self.quantize, self.compact) for part in parts}
-        self._outline = self._assemble(self._planners.__getitem__, self.ledger)
+        self._head_planner = Planner(self.ops, self.quantize, self.compact)
+        self._outline = self._assemble(lambda part: self._planners.get(part, self._head_planner), self.ledger)
 
     @property
     def context_length(self) -> int:
-        return self.config.max_position_embeddings
+        return self.config.context_length
 
     @property
     def parameters(self) -> int:
@@ -59,18 +64,28 @@ class Blueprint:
 
     @property
     def active_bytes(self) -> int:
-        """What decoding one token reads: not the experts that it passes over, nor the tables that it looks up."""
-        outline = self._outline
-        unread = sum(layer.idle_bytes for layer in outline.layers)
-        unread += 0 if self.config.tie_word_embeddings else outline.embedding.nbytes
-        return self.weight_bytes - unread - (outline.position_table.nbytes if outline.position_table else 0)
+        """What decoding one token reads."""
+        return self.weight_bytes - self._outline.idle_bytes
+
+    @property
+    def draft_head(self) -> Ledger | None:
+        """The multi-token head's tensors, if the files hold them all."""
+        head = self.ledger.draft_head
+        return head if head and not (head.missing or head.misshapen) else None
+
+    @property
+    def predictor_bytes(self) -> int:
+        """What `build(predictor=True)` adds to the weights."""
+        return self._head_planner.nbytes if self.draft_head else 0
 
     def layer_cache_bytes(self, length: int) -> list[int]:
         mixers = (layer.mixer for layer in self._outline.layers)
         return [mixer.new_state(self.ops).bytes_for(length) if mixer.owner is mixer else 0 for mixer in mixers]
 
-    def cache_bytes(self, length: int) -> int:
-        return sum(self.layer_cache_bytes(length))
+    def cache_bytes(self, length: int, predictor: bool = False) -> int:
+        head = self._outline.draft_head if predictor and self.draft_head else None
+        of_head = head.layer.mixer.new_state(self.ops).bytes_for(length) if head else 0
+        return sum(self.layer_cache_bytes(length)) + of_head
 
     @property
     def position_bytes(self) -> int:
@@ -84,13 +99,21 @@ class Blueprint:
         owners = [mixers.index(mixer.owner) for mixer in mixers]
         return [cut for cut in range(1, len(mixers)) if min(owners[cut:]) >= cut]
 
-    def build(self, progress: Progress = silent, parts: set[int | None] | None = None) -> Decoder:
+    def build(
+        self, progress: Progress = silent, parts: set[int | None] | None = None, predictor: bool = False
+    ) -> Decoder:
         """Read and repack the weights: all, or only those of the given parts, without which the rest cannot run."""
         wanted = set(self._planners) if parts is None else parts
         total = sum(self.part_bytes[part] for part in wanted)
+        if predictor := predictor and self.draft_head is not None:
+            wanted, total = {*wanted, self.config.num_hidden_layers}, total + self.predictor_bytes
         repacker = Repacker(self.ops, self.quantize, self.compact, lambda done: progress("Loading", done, total))
         absent = Planner(self.ops, self.quantize, self.compact)
-        return self._assemble(lambda part: repacker if part in wanted else absent, Ledger())
+        decoder = self._assemble(lambda part: repacker if part in wanted else absent, Ledger())
+        derived.forget()
+        if predictor:
+            return PredictingDecoder(**{each.name: getattr(decoder, each.name) for each in fields(decoder)})
+        return decoder
 
     def _assemble(self, planner_for: Callable[[int | None], Planner], ledger: Ledger) -> Decoder:
         decoder: Decoder = self._module.build(self.config, Binder(self.checkpoint, self.ops, planner_for, ledger))
@@ -113,8 +136,15 @@ def plan(
     if not checkpoint.is_gguf and (method := _other_quantisation(checkpoint)):
         raise UnsupportedError(f"{checkpoint.path.name} is quantised with {method!r}; get a GGUF or MLX form of it.")
     blueprint = Blueprint(checkpoint, family, ops, quantize, compact)
-    blueprint.ledger.check(checkpoint)
+    blueprint.ledger.check(blueprint.checkpoint)
     return blueprint
+
+
+def fits_float16(checkpoint: Checkpoint) -> bool:
+    """Whether its activations are known to."""
+    _refuse_non_models(checkpoint)
+    family = find_family(checkpoint)
+    return bool(family and family.fits_float16)
 
 
 def family_name(checkpoint: Checkpoint) -> str:
@@ -125,12 +155,15 @@ def family_name(checkpoint: Checkpoint) -> str:
 
 
 def find_family(checkpoint: Checkpoint) -> Family | None:
-    name = family_name(checkpoint)
+    name = family_name(text_model(checkpoint))
     for family in FAMILIES:
-        if name in (family.architectures if checkpoint.is_gguf else family.model_types):
+        if not checkpoint.is_gguf and name in family.model_types:
+            return family
+        is_named = checkpoint.is_gguf and name in family.architectures
+        if is_named and (not family.gguf_key or gguf_number(checkpoint, family.gguf_key)):
             return family
     if checkpoint.is_gguf:
-        known = ", ".join(known for family in FAMILIES for known in family.architectures)
+        known = ", ".join(sorted({known for family in FAMILIES for known in family.architectures}))
         raise UnsupportedError(f"GGUF family {name!r} is not supported (only {known}); try the model as safetensors.")
     return None
 

@@ -1,6 +1,7 @@
-"""From settings to rotary frequencies: plain, linear, Llama 3's and LongRoPE."""
+"""From settings to rotary frequencies: plain, linear, proportional, Llama 3's, YaRN and LongRoPE."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,9 @@ def make_rope(config: RotaryConfig, position_scale: float = 1.0) -> Rope:
     plain = position_scale * config.rope_theta ** (-np.arange(0, config.rotary_size, 2) / config.rotary_size)
     try:
         with np.errstate(all="ignore"):
-            rope = _scaled(plain, config.rope_scaling or {}, config)
+            rope = _scaled(plain, scaling := config.rope_scaling or {}, config)
+            if beta := float(scaling.get("llama_4_scaling_beta") or 0):
+                rope = replace(rope, query_growth=(beta, _original_context(scaling, config)))
         if not (np.isfinite(rope.frequencies).all() and np.isfinite(rope.magnitudes).all()):
             raise ValueError("a factor is zero or not a number")
     except (KeyError, TypeError, ValueError, ArithmeticError) as error:
@@ -34,12 +37,42 @@ def _scaled(plain: NDArray[np.float64], scaling: Values, config: RotaryConfig) -
             low, high = float(scaling["low_freq_factor"]), float(scaling["high_freq_factor"])
             kept = np.clip((turns - low) / (high - low), 0, 1)
             frequencies = plain * (kept + (1 - kept) / float(scaling["factor"]))
+        case "proportional":  # the whole head's frequencies, of which only the first turn
+            turning = np.arange(len(plain)) < int(float(scaling.get("partial_rotary_factor", 1)) * len(plain))
+            frequencies = plain * turning / float(scaling.get("factor", 1))
+        case "yarn":
+            return _yarn(plain, scaling, config)
         case "longrope":
             return _longrope(plain, scaling, config)
         case other:
-            name = "YaRN" if other == "yarn" else repr(other)
-            raise UnsupportedError(f"This model needs {name} rope scaling, which mlx-run lacks; choose another model.")
+            raise UnsupportedError(
+                f"This model needs {other!r} rope scaling, which mlx-run lacks; choose another model."
+            )
     return Rope(frequencies[None], np.ones(1))
+
+
+def yarn_magnitude(scaling: Values, weight: float = 1.0) -> float:
+    return 1 + 0.1 * weight * math.log(max(float(scaling["factor"]), 1))
+
+
+def _yarn(plain: NDArray[np.float64], scaling: Values, config: RotaryConfig) -> Rope:
+    size, original = 2 * len(plain), _original_context(scaling, config)
+    turns = (float(scaling.get("beta_fast") or 32), float(scaling.get("beta_slow") or 1))
+    low, high = (size * math.log(original / (2 * math.pi * each)) / (2 * math.log(config.rope_theta)) for each in turns)
+    if scaling.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, size - 1)
+    stretched = np.clip((np.arange(len(plain)) - low) / (high - low or 0.001), 0, 1)
+    magnitude = yarn_magnitude(scaling)
+    if (own := scaling.get("mscale")) and (common := scaling.get("mscale_all_dim")):
+        magnitude = yarn_magnitude(scaling, float(own)) / yarn_magnitude(scaling, float(common))
+    frequencies = plain * (1 - stretched + stretched / float(scaling["factor"]))
+    return Rope(frequencies[None], np.array([float(scaling.get("attention_factor") or magnitude)]))
+
+
+def _original_context(scaling: Values, config: RotaryConfig) -> int:
+    stated = scaling.get("original_max_position_embeddings") or config.original_max_position_embeddings
+    return max(1, int(stated or config.max_position_embeddings))
 
 
 def _longrope(plain: NDArray[np.float64], scaling: Values, config: RotaryConfig) -> Rope:

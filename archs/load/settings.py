@@ -5,7 +5,10 @@ Fields carry config.json's names. GGUF metadata is first translated to those, so
 
 import math
 from dataclasses import MISSING, asdict, dataclass, field, fields
-from typing import Any, ClassVar, Self, get_args
+from types import UnionType
+from typing import Any, ClassVar, Self, get_args, get_origin
+
+import numpy as np
 
 from mlx_run.errors import ModelFileError, UnsupportedError
 from mlx_run.quant.files.checkpoint import Checkpoint
@@ -20,6 +23,14 @@ MAX_HEAD_SIZE = 2048
 MAX_WIDTH = 1 << 20
 MAX_CONTEXT = 1 << 30
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+# As llama.cpp and Ollama name them.
+_YARN_KEYS = {
+    "beta_fast": ("yarn_beta_fast", "beta_fast"),
+    "beta_slow": ("yarn_beta_slow", "beta_slow"),
+    "attention_factor": ("yarn_attn_factor",),
+    "mscale": ("mscale",),
+    "mscale_all_dim": ("yarn_log_multiplier", "mscale_all_dim"),
+}
 
 
 def setting(
@@ -49,6 +60,12 @@ class Config:
 
     saved_untied: ClassVar = False
     """Whether mlx-lm needs a head even if it is the embedding."""
+    saved_prefix: ClassVar = ""
+    """What mlx-lm has before every name."""
+
+    @property
+    def context_length(self) -> int:
+        return self.max_position_embeddings
 
     @property
     def head_size(self) -> int:
@@ -61,6 +78,19 @@ class Config:
     def require(holds: bool, otherwise: str) -> None:
         if not holds:
             raise ModelFileError(f"The model's settings disagree: {otherwise}. Download it again.")
+
+    def per_layer(self, values: Any) -> list[Any]:
+        """A setting that is one for all layers or one for each."""
+        if not isinstance(values, tuple):
+            return [values] * self.num_hidden_layers
+        self.require(len(values) >= self.num_hidden_layers, "a list of the layers' settings is too short")
+        return list(values[: self.num_hidden_layers])
+
+    def full_layers(self, kinds: tuple[str, ...] | None, period: int) -> list[bool]:
+        """Which layers attend to the whole text: as `layer_types` says, or else the last of each period."""
+        if not kinds:
+            return [(index + 1) % period == 0 for index in range(self.num_hidden_layers)]
+        return self.per_layer(tuple(kind == "full_attention" for kind in kinds))
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
@@ -83,6 +113,8 @@ class Config:
     def from_gguf(cls, checkpoint: Checkpoint) -> Values:
         """Families extend this with what their GGUF files leave out or say differently."""
         values = {declared.name: gguf_value(checkpoint, declared.metadata.get("gguf")) for declared in fields(cls)}
+        if heads := gguf_number(checkpoint, "nextn_predict_layers"):  # counted as blocks
+            values["num_hidden_layers"] = gguf_number(checkpoint, "block_count") - heads
         return values | {
             "vocab_size": tensor_shape(checkpoint, "token_embd.weight")[0],
             "tie_word_embeddings": "output.weight" not in checkpoint.tensors,
@@ -122,6 +154,16 @@ class RotaryConfig(Config):
     @property
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def context_length(self) -> int:
+        """Those who add YaRN to a config.json are told to leave its context as it is."""
+        scaling = self.rope_scaling or {}
+        sizes = scaling.get("factor"), scaling.get("original_max_position_embeddings")
+        known = self.rope_type == "yarn" and all(
+            isinstance(size, int | float) and 0 < size < MAX_CONTEXT for size in sizes
+        )
+        return max(self.max_position_embeddings, min(int(math.prod(sizes)), MAX_CONTEXT) if known else 0)  # type: ignore[arg-type]
 
     @property
     def rotary_size(self) -> int:
@@ -168,6 +210,9 @@ class RotaryConfig(Config):
             scaling.setdefault("original_max_position_embeddings", self.original_max_position_embeddings)
         if "factor" in scaling:
             scaling["factor"] = float(scaling["factor"])
+        if self.rope_type == "yarn" and not scaling.get("mscale_all_dim") and scaling["factor"] > 1:
+            magnitude = scaling.get("attention_factor")  # mlx-lm knows only `mscale`, which we ignore when it is alone
+            scaling["mscale"] = 10 * (float(magnitude) - 1) / math.log(scaling["factor"]) if magnitude else 1.0
         values = super().saved() | {"num_key_value_heads": self.kv_heads, "head_dim": self.head_size}
         return values | {"rope_scaling": None if self.rope_type == "default" else scaling}
 
@@ -177,6 +222,13 @@ class SwigluConfig(RotaryConfig):
     intermediate_size: int = setting("feed_forward_length")
     rms_norm_eps: float = setting("attention.layer_norm_rms_epsilon", 1e-6)
     hidden_act: str = setting(default="silu", only=("silu", "swish"))
+
+
+def hybrid_layers(checkpoint: Checkpoint, other: str) -> Values:
+    """GGUF gives the layers that do not attend no key heads."""
+    if not (heads := gguf_list(checkpoint, "attention.head_count_kv")):
+        return {}
+    return {"layer_types": ["full_attention" if count else other for count in heads], "num_key_value_heads": max(heads)}
 
 
 def renamed(values: Values, **new_names: str) -> Values:
@@ -191,6 +243,14 @@ def gguf_number(checkpoint: Checkpoint, key: str, kind: type = int) -> Any:
     """0 if it is absent."""
     value = gguf_value(checkpoint, key)
     return 0 if value is None else _checked(value, kind, {"range": (0, MAX_CONTEXT)}, key)
+
+
+def gguf_list(checkpoint: Checkpoint, key: str) -> tuple[int, ...]:
+    """A whole number for each layer, or nothing if the file has no list."""
+    value = gguf_value(checkpoint, key)
+    if not isinstance(value, np.ndarray | list):
+        return ()
+    return _checked(value * 1, tuple[int, ...], {}, key)  # type: ignore[no-any-return]
 
 
 def tensor_shape(checkpoint: Checkpoint, *names: str) -> tuple[int, ...]:
@@ -214,7 +274,15 @@ def _gguf_rope_scaling(checkpoint: Checkpoint) -> Values | None:
     )
     stated = gguf_value(checkpoint, "rope.scaling.type")
     kind = "linear" if stated is None else _checked(stated, str, {}, "rope.scaling.type")
-    return None if kind == "none" or (kind == "linear" and factor in (0, 1)) else {"type": kind, "factor": factor}
+    if kind == "none" or (kind == "linear" and factor in (0, 1)):
+        return None
+    stated = {
+        name: next(filter(None, (gguf_number(checkpoint, f"rope.scaling.{key}", float) for key in keys)), 0)
+        for name, keys in _YARN_KEYS.items()
+    }
+    if original := gguf_number(checkpoint, "rope.scaling.original_context_length"):
+        stated["original_max_position_embeddings"] = original
+    return {"type": kind, "factor": factor} | {name: value for name, value in stated.items() if value}
 
 
 def _factors(checkpoint: Checkpoint, name: str) -> list[float]:
@@ -227,10 +295,18 @@ def _factors(checkpoint: Checkpoint, name: str) -> list[float]:
 
 
 def _checked(value: Any, annotation: Any, rules: Any, name: str) -> Any:
-    kind = annotation if isinstance(annotation, type) else get_args(annotation)[0]
-    kind = getattr(kind, "__origin__", kind)
+    kinds = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+    value = value.tolist() if isinstance(value, np.ndarray) and value.size <= MAX_LAYERS else value
+    if isinstance(value, list) and len(value) <= MAX_LAYERS:
+        if listed := next((kind for kind in kinds if get_origin(kind) is tuple), None):
+            return tuple(_checked(each, get_args(listed)[0], rules, name) for each in value)
+        if value and value.count(value[0]) == len(value):  # the same for every layer
+            value = value[0]
+    kind = get_origin(kinds[0]) or kinds[0]
     if (kind is float and type(value) is int and abs(value) < 1e30) or (kind is bool and type(value) is int):
         value = kind(value)
+    if kind is int and type(value) is float and value.is_integer():
+        value = int(value)
     least, most = rules.get("range", (0, MAX_WIDTH))
     shown = repr(value).partition("\n")[0][:40]
     if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):

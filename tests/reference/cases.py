@@ -23,6 +23,8 @@ class Case:
     lengths: tuple[int, ...] = (48,)
     boosts: dict[str, float] = field(default_factory=dict)
     """Factors for the tensors whose names hold the key."""
+    head: str | None = None
+    """Where a multi-token head's layer lies."""
 
 
 def longrope(pairs, **more):
@@ -121,6 +123,39 @@ QWEN3 = BASE | {"model_type": "qwen3", "head_dim": 32}
 QWEN3MOE = QWEN3 | {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
 QWEN3MOE |= {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
 BOTH_REGIMES = (32, 33)
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+SLIDING, FULL = "sliding_attention", "full_attention"
+QWEN35 = BASE | {
+    "model_type": "qwen3_5_text",
+    "head_dim": 32,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 2,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+GATED_SHARED = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+GATED_SHARED |= {"shared_expert_intermediate_size": 32}
+GEMMA = BASE | {"head_dim": 16, "sliding_window": 11, "tie_word_embeddings": True}
+GEMMA3 = GEMMA | {"model_type": "gemma3_text", "query_pre_attn_scalar": 16, "rope_local_base_freq": 100.0}
+GEMMA3 |= {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+GEMMA4 = {name: value for name, value in GEMMA.items() if name != "rope_theta"} | {
+    "model_type": "gemma4_text",
+    "global_head_dim": 32,
+    "final_logit_softcapping": 4.0,
+    "layer_types": [SLIDING, FULL],
+    "hidden_size_per_layer_input": 0,
+    "rope_parameters": {
+        SLIDING: {"rope_type": "default", "rope_theta": 100.0},
+        FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 5000.0},
+    },
+}
+GLM4MOE = {name: value for name, value in GLM.items() if "lora" not in name and "_head_dim" not in name}
+GLM4MOE |= {"model_type": "glm4_moe", "num_key_value_heads": 2, "head_dim": 32, "partial_rotary_factor": 0.5}
+MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.125, "residual_multiplier": 0.6}
+MULTIPLIERS |= {"logits_scaling": 6.0, "tie_word_embeddings": True, "attention_bias": False}
 
 OURS = {
     "llama": Case(LLAMA),
@@ -129,17 +164,7 @@ OURS = {
     "llama-3": Case(LLAMA | {"rope_scaling": LLAMA3_ROPE}),
     "mistral-window": Case(BASE | {"model_type": "mistral", "sliding_window": 11}, (48, 600)),
     "mistral-wide-heads": Case(BASE | {"model_type": "mistral", "sliding_window": None, "head_dim": 32}),
-    "granitemoe": Case(
-        BASE
-        | MIXTURE
-        | {"model_type": "granitemoe", "tie_word_embeddings": True, "attention_bias": False}
-        | {
-            "embedding_multiplier": 3.0,
-            "attention_multiplier": 0.125,
-            "residual_multiplier": 0.6,
-            "logits_scaling": 6.0,
-        }
-    ),
+    "granitemoe": Case(BASE | MIXTURE | MULTIPLIERS | {"model_type": "granitemoe"}),
     "phi3-window": Case(PHI3 | {"sliding_window": 11}),
     "phi3-longrope": Case(PHI3 | {"original_max_position_embeddings": 32, "rope_scaling": longrope(8)}, BOTH_REGIMES),
     "phi4-mini": Case(
@@ -192,15 +217,75 @@ OURS = {
     "qwen3-biased": Case(QWEN3 | {"attention_bias": True}),
     "qwen3moe": Case(QWEN3MOE),
     "qwen3moe-part-dense": Case(QWEN3MOE | {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+    "qwen3-yarn": Case(QWEN3 | {"rope_scaling": YARN}),
+    "llama-yarn-tuned": Case(
+        LLAMA | {"rope_scaling": YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "attention_factor": 1.3}}
+    ),
+    "glm-yarn": Case(GLM | {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}}),
+    "glm-head": Case(GLM, head="model.layers.2"),
+    "ministral-some-windows": Case(
+        BASE | {"model_type": "ministral", "head_dim": 16, "sliding_window": 11, "layer_types": [FULL, SLIDING]}
+    ),
+    "mistral-each-window": Case(BASE | {"model_type": "mistral", "num_hidden_layers": 3, "sliding_window": [5, 17, 9]}),
+    "starcoder-squared-relu": Case(STARCODER | {"activation_function": "relu2"}),
+    "mistral3": Case(
+        BASE
+        | {"model_type": "ministral3", "head_dim": 32, "sliding_window": None}
+        | {
+            "rope_parameters": YARN
+            | {"factor": 64.0, "original_max_position_embeddings": 16, "rope_theta": 5000.0}
+            | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+        }
+    ),
+    "mixtral": Case(BASE | MIXTURE | {"model_type": "mixtral"}),
+    "granite": Case(BASE | MULTIPLIERS | {"model_type": "granite"}),
+    "glm4moe": Case(GLM4MOE | {"attention_bias": True, "use_qk_norm": True}, head="model.layers.2"),
+    "qwen35": Case(QWEN35 | {"tie_word_embeddings": True}, (48, 600), head="mtp.layers.0"),
+    "qwen35moe": Case(QWEN35 | GATED_SHARED | {"model_type": "qwen3_5_moe_text"}, head="mtp.layers.0"),
+    "qwen3next": Case(QWEN35 | GATED_SHARED | {"model_type": "qwen3_next", "shared_expert_intermediate_size": 64}),
+    "gemma3": Case(GEMMA3, (48, 600)),
+    "gemma3-27b": Case(
+        GEMMA3
+        | {"num_hidden_layers": 62, "sliding_window_pattern": 6, "hidden_size": 32, "intermediate_size": 32}
+        | {
+            "query_pre_attn_scalar": 8,
+            "rope_local_base_freq": 1e4,
+            "rope_theta": 1e6,
+            "max_position_embeddings": 131072,
+        },
+        boosts={"embed_tokens": 64},
+    ),
+    "gemma4": Case(
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY, "use_double_wide_mlp": True}
+    ),
+    "gemma4-moe": Case(
+        GEMMA4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
+        | {"num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 32}
+    ),
+    "gptoss": Case(
+        BASE
+        | MIXTURE
+        | {"model_type": "gpt_oss", "head_dim": 32, "sliding_window": 11, "intermediate_size": 32}
+        | {"rope_scaling": YARN | {"truncate": False}},
+        boosts={"gate_up_proj": 4},
+    ),
+    "lfm2": Case(
+        {name: value for name, value in BASE.items() if name != "rms_norm_eps"}
+        | {"model_type": "lfm2", "num_hidden_layers": 3, "layer_types": ["conv", FULL, "conv"], "norm_eps": 1e-5}
+        | {"intermediate_size": 130, "block_multiple_of": 32, "tie_word_embeddings": True}
+    ),
 }
 PAST_FLOAT16 = {"gate_proj": 512, "up_proj": 512}
 OVERFLOWING = {"llama-overflow": Case(LLAMA, boosts=PAST_FLOAT16), "glm-overflow": Case(GLM, boosts=PAST_FLOAT16)}
+OVERFLOWING["gemma3-overflow"] = Case(GEMMA3, boosts=PAST_FLOAT16 | {"post_feedforward": 40000})
+OVERFLOWING["gemma4-overflow"] = Case(OURS["gemma4-moe"].config, boosts=PAST_FLOAT16 | {"gate_up_proj": 512})
 FOREIGN = {
     "starcoder2": Case(BASE | {"model_type": "starcoder2", "norm_epsilon": 1e-5, "hidden_act": "gelu"}),
-    "gemma3": Case(
-        BASE
-        | {"model_type": "gemma3_text", "head_dim": 16, "query_pre_attn_scalar": 16, "rope_local_base_freq": 100.0}
-        | {"sliding_window": 11, "sliding_window_pattern": 2}
+    "olmo3": Case(
+        BASE | {"model_type": "olmo3", "rope_theta": 5e5, "sliding_window": 11, "layer_types": [SLIDING, FULL]}
     ),
     "mamba": Case(
         {"model_type": "mamba", "vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 128}
@@ -220,7 +305,7 @@ def seeded_weights(case, shapes):
     weights = {}
     for name, shape in shapes.items():
         values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
-        values = values * shape[-1] ** -0.5 if shape[1:] else values / 5 + name.endswith(".weight")
+        values = values * shape[-1] ** -0.5 if shape[1:] else values / 5 + name.endswith((".weight", "scale", "scalar"))
         boost = next((factor for part, factor in case.boosts.items() if part in name), 1)
         weights[name] = (values * boost).astype(np.float16)
     return weights
@@ -243,3 +328,8 @@ def resaved_config(name):
 
 def expected_logits(name, length):
     return _recorded(name)[f"logits_{length}"]
+
+
+def expected_drafts(name):
+    """The multi-token head's logits. Row i has seen tokens up to i + 1 of `token_ids(48)`."""
+    return _recorded(name)["drafts"]

@@ -8,7 +8,7 @@ import numpy as np
 from reference.cases import longrope
 from support import tiny
 
-from mlx_run.archs.families import FAMILIES
+from mlx_run.archs.load.registry import FAMILIES
 
 
 def _sizes(model_type, vocabulary, hidden, layers, heads, kv_heads, context, **more):

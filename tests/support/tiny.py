@@ -13,8 +13,9 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from mlx_run.archs.families import FAMILIES
 from mlx_run.archs.load.binder import Binder
+from mlx_run.archs.load.registry import FAMILIES
+from mlx_run.archs.load.towers import text_model
 from mlx_run.archs.ops.plain import Ops
 from mlx_run.quant.files.checkpoint import Checkpoint
 from mlx_run.quant.repack.filling import Planner
@@ -45,6 +46,11 @@ LONGROPE = {
     "long_factor": [1 + 3.0 * i for i in range(8)],
 }
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32}
+SHARED_EXPERT = {"moe_intermediate_size": 32, "n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
+YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64}
+WINDOWS = {"head_dim": 16, "sliding_window": 23, "sliding_window_pattern": 2, "tie_word_embeddings": False}
+DELTA_NET = {"head_dim": 32, "full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA_NET |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 SETTINGS = {
     "llama": {},
     "granitemoe": EXPERTS | {"attention_multiplier": 0.2, "residual_multiplier": 0.5, "logits_scaling": 1.5},
@@ -78,17 +84,34 @@ SETTINGS = {
     "qwen2": {},
     "qwen3": {"head_dim": 32},
     "qwen3moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
+    "mixtral": EXPERTS,
+    "granite": {"attention_multiplier": 0.2, "residual_multiplier": 0.5, "logits_scaling": 1.5},
+    "mistral3": {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}},
+    "glm4moe": SHARED_EXPERT | {"attention_bias": True, "use_qk_norm": True},
+    "qwen35": DELTA_NET,
+    "qwen35moe": DELTA_NET
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    "gemma3": WINDOWS | {"query_pre_attn_scalar": 16},
+    "gemma4": WINDOWS
+    | {"num_hidden_layers": 4, "num_kv_shared_layers": 1, "global_head_dim": 32, "hidden_size_per_layer_input": 32}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 9.0},
+    "gptoss": EXPERTS | {"sliding_window": 23, "rope_scaling": YARN | {"truncate": False}},
+    "lfm2": {"full_attn_idxs": [1], "block_multiple_of": 32, "tie_word_embeddings": False},
 }
 FAMILY_NAMES = list(SETTINGS)
 
 
-def write_tiny(folder, family="llama", format="safetensors", *, seed=0, edit=None, **settings):
-    """Returns the folder, or the GGUF file in it. `edit` may change the dict of tensors before they are written."""
+def write_tiny(folder, family="llama", format="safetensors", *, seed=0, edit=None, head=False, **settings):
+    """Returns the folder, or the GGUF file in it. `edit` may change the dict of tensors before they are written.
+
+    `head` adds a multi-token head, in a family that has one.
+    """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     entry = next(each for each in FAMILIES if each.module == family)
     values = COMMON | {"model_type": entry.model_types[0]} | SETTINGS[family] | settings
-    config, shapes = wanted_tensors(family, values, format == "gguf")
+    config, shapes = wanted_tensors(family, values, format == "gguf", head)
     random = np.random.default_rng(seed)
     tensors = {name: random_tensor(random, name, shape) for name, shape in shapes.items()}
     if edit:
@@ -101,20 +124,25 @@ def write_tiny(folder, family="llama", format="safetensors", *, seed=0, edit=Non
     return folder
 
 
-def wanted_tensors(family, values, is_gguf):
+def wanted_tensors(family, values, is_gguf, head=False):
     """The family's settings for a config.json, and the name and shape of each tensor that it then needs."""
     module, ops = import_module(f"mlx_run.archs.families.{family}"), Ops(mx.float32)
-    config = module.Settings.read(Checkpoint(Path(family), False, values, {}))
-    binder = Binder(Checkpoint(Path(family), is_gguf, {}, {}), ops, lambda layer: Planner(ops))
+    config = module.Settings.read(text_model(Checkpoint(Path(family), False, values, {})))
+    binder = Binder(
+        Checkpoint(Path(family), is_gguf, {"general.architecture": family}, {}), ops, lambda layer: Planner(ops)
+    )
     module.build(config, binder)
-    return config, binder.ledger.missing
+    shapes = binder.ledger.missing | (binder.ledger.draft_head.missing if head else {})
+    if is_gguf and family in ("qwen35", "qwen35moe", "gptoss", "glm4moe"):
+        shapes = {name.replace("ffn_norm", "post_attention_norm"): shape for name, shape in shapes.items()}
+    return config, shapes
 
 
 def random_tensor(random, name, shape):
     values = random.standard_normal(shape, np.float32)
     if len(shape) > 1:
         return values * np.float32(shape[-1] ** -0.5)
-    return values / 5 + name.endswith(".weight")
+    return -np.abs(values) if name.endswith("ssm_a") else values / 5 + name.endswith((".weight", "scale", "scalar"))
 
 
 def write_tokenizer(folder):
@@ -132,14 +160,14 @@ def gguf_writer(path, architecture, config):
     import gguf
 
     writer = gguf.GGUFWriter(path, architecture)
-    for declared in fields(config):
-        key, value = declared.metadata.get("gguf"), getattr(config, declared.name)
-        if key and value is not None:
-            add = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool}[type(value)]
-            add(f"{architecture}.{key}", value)
-    for regime in ("short", "long"):
-        if factors := (getattr(config, "rope_scaling", None) or {}).get(f"{regime}_factor"):
-            writer.add_tensor(f"rope_factors_{regime}.weight", np.array(factors, np.float32))
+    keys = {declared.metadata.get("gguf"): getattr(config, declared.name) for declared in fields(config)}
+    add_keys(writer, architecture, keys | {None: None} | other_keys(architecture, config))
+    if architecture == "gemma4":
+        pairs = config.global_head_dim // 2
+        writer.add_tensor("rope_freqs.weight", np.where(np.arange(pairs) < pairs // 4, 1, 1e30).astype(np.float32))
+    for kind in ("short", "long"):
+        if factors := (getattr(config, "rope_scaling", None) or {}).get(f"{kind}_factor"):
+            writer.add_tensor(f"rope_factors_{kind}.weight", np.array(factors, np.float32))
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("glm4" if architecture == "deepseek2" else "gpt-2")
     writer.add_token_list(TOKENS)
@@ -148,6 +176,44 @@ def gguf_writer(path, architecture, config):
     writer.add_eos_token_id(2)
     writer.add_chat_template(TEMPLATE)
     return writer
+
+
+def add_keys(writer, architecture, keys):
+    adders = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool, str: writer.add_string}
+    for key, value in keys.items():
+        if value is not None:
+            adders.get(type(value), writer.add_array)(
+                key if key.startswith("general.") else f"{architecture}.{key}", value
+            )
+
+
+def other_keys(architecture, config):
+    """What llama.cpp's converter writes beside the settings that it only renames."""
+    scaling, size = getattr(config, "rope_scaling", None) or {}, config.head_size
+    keys = {"attention.value_length": getattr(config, "head_dim", None)}
+    if scaling.get("rope_type") == "yarn":
+        keys["rope.scaling.type"], keys["rope.scaling.factor"] = "yarn", scaling["factor"]
+        keys["rope.scaling.original_context_length"] = scaling["original_max_position_embeddings"]
+        keys["rope.scaling.yarn_log_multiplier"] = scaling.get("mscale_all_dim")
+        keys["attention.temperature_scale"] = scaling.get("llama_4_scaling_beta")
+    if architecture in ("qwen35", "qwen35moe", "glm4moe"):
+        keys["rope.dimension_count"] = config.rotary_size
+    if architecture.startswith("qwen35"):
+        keys["rope.dimension_sections"] = [config.rotary_size // 2 - 2, 1, 1, 0]
+        keys["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
+    if architecture == "gemma3":
+        keys["attention.sliding_window_pattern"] = config.sliding_window_pattern
+    if architecture == "gemma4":
+        wide = config.for_global_layers
+        keys["attention.sliding_window_pattern"], keys["feed_forward_length"] = config.slides, config.widths
+        keys["attention.head_count_kv"] = [(config if slides else wide).kv_heads for slides in config.slides]
+        keys |= {"attention.value_length": wide.head_size, "attention.value_length_swa": size}
+        keys |= {"rope.dimension_count": wide.head_size, "rope.dimension_count_swa": size}
+    if architecture == "gpt-oss":
+        keys["expert_feed_forward_length"] = config.intermediate_size
+    if architecture == "lfm2":
+        keys["attention.head_count_kv"] = [config.kv_heads * attends for attends in config.attends]
+    return keys
 
 
 def finish_gguf(writer):

@@ -7,6 +7,7 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
+from huggingface_hub.errors import StrictDataclassError
 from mlx.utils import tree_flatten
 from reference.cases import KEPT, expected_logits, token_ids
 from reference.checks import assert_gives_expected, errors, logits_of
@@ -20,6 +21,7 @@ from mlx_run.app.convert import shards
 from mlx_run.app.convert.conversion import convert
 
 WIDE = tiny.COMMON | {"model_type": "llama", "hidden_size": 256, "intermediate_size": 256}
+WRONG_IN_MLX_LM = ("mistral-window", "starcoder-many-keys", "starcoder-squared-relu", "gptoss")
 SOURCES = [*(("folder", name) for name in IN_FOLDERS), *(("gguf", name) for name in IN_GGUF)]
 
 
@@ -47,14 +49,17 @@ def config_of(folder):
 def test_every_variant_gives_the_reference_logits(tmp_path, source, name):
     path = case_folder(tmp_path / "in", name) if source == "folder" else llama_cpp(name).write(tmp_path / "in.gguf")
     out = tmp_path / "out"
-    notices = convert(path, out).notices
+    # In 16 bits, mlx-lm would round Qwen's norms as it adds 1, and the others would be saved as bfloat16.
+    notices = convert(
+        path, out, dtype="float32" if name.startswith(("qwen35", "qwen3next", "gemma", "gptoss")) else None
+    ).notices
     assert_gives_expected(mlx_run.load(out, "float32"), name)
 
-    if name in ("deepseek2-softmax", "qwen3-biased") or name.startswith("phi3small-"):
+    if name in ("deepseek2-softmax", "qwen3-biased", "mistral-each-window") or name.startswith("phi3small-"):
         assert [notice.partition(":")[0] for notice in notices] == ["mlx-lm cannot load this model"]
-        with pytest.raises((ValueError, ZeroDivisionError)):
+        with pytest.raises((ValueError, ZeroDivisionError, StrictDataclassError)):
             mlx_lm.load(str(out))
-    elif name.startswith("phi") or name in ("mistral-window", "starcoder-many-keys"):
+    elif name.startswith("phi") or name in WRONG_IN_MLX_LM:
         assert [notice.partition(",")[0] for notice in notices] == ["mlx-lm runs this model wrongly"]
         assert_mlx_lm_loads(out)
     else:

@@ -18,7 +18,7 @@ SCHEMA = {"type": "array", "items": {"enum": ["red", "green", "blue"]}, "minItem
 def blurred(tensors):
     random = np.random.default_rng(1)
     for values in tensors.values():
-        values *= 1 + random.standard_normal(values.shape, np.float32) / 20
+        values *= 1 + random.standard_normal(values.shape, np.float32) / 50
 
 
 @pytest.fixture(params=["", "mlx"])

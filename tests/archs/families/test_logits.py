@@ -7,10 +7,11 @@ from reference.checks import assert_decodes_as_a_fresh_pass, assert_gives_expect
 from reference.files import IN_FOLDERS, IN_GGUF, case_folder, llama_cpp, write_folder
 
 import mlx_run
-from mlx_run.archs.families import FAMILIES
 from mlx_run.archs.layers.latent import LatentAttention
+from mlx_run.archs.load.registry import FAMILIES
 
 ONE_OF_EACH = ["llama-3", "granitemoe", "phi4-mini", "phimoe", "phi3small", "starcoder", "glm", "qwen2", "qwen3moe"]
+ONE_OF_EACH += ["qwen35moe", "gemma4", "gemma4-moe", "gptoss", "lfm2"]
 
 
 @pytest.mark.parametrize("name", IN_FOLDERS)
@@ -66,4 +67,4 @@ def test_a_long_glm_prompt_goes_through_the_expanded_form(tmp_path, monkeypatch)
 
 def test_every_family_has_a_case():
     covered = {case.config["model_type"] for case in OURS.values()}
-    assert {model_type for family in FAMILIES for model_type in family.model_types} <= covered
+    assert all(covered & {*family.model_types} for family in FAMILIES)

@@ -68,7 +68,7 @@ def test_quantised_checkpoints(tmp_path, kernels, name, mode, predicate):
 
 @pytest.mark.parametrize("name", FOREIGN)
 def test_a_family_that_only_mlx_lm_has(tmp_path, name):
-    """starcoder2 has a plain cache, gemma3 a sliding window and mamba a recurrent state."""
+    """starcoder2 has a plain cache, olmo3 a sliding window and mamba a recurrent state."""
     model = mlx_run.load(case_folder(tmp_path, name), "float32")
     assert_gives_expected(model, name)
     assert_decodes_as_a_fresh_pass(model, token_ids(30))

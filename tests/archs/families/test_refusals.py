@@ -8,9 +8,6 @@ from reference.files import case_folder, llama_cpp, write_folder
 import mlx_run
 from mlx_run.errors import ContextOverflowError, ModelFileError, UnsupportedError
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
-GGUF_YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
-
 
 def refusal(path, kind=UnsupportedError):
     with pytest.raises(kind) as caught:
@@ -22,16 +19,13 @@ def refusal(path, kind=UnsupportedError):
 @pytest.mark.parametrize(
     ("name", "settings", "named"),
     [
-        ("qwen3", {"rope_scaling": YARN}, "YaRN"),
-        ("glm", {"rope_parameters": YARN}, "YaRN"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq"),
-        ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "fp8"),
         ("llama", {"model_type": "nonesuch"}, "nonesuch"),
         ("llama", {"model_type": "nonesuch", "architectures": ["NonesuchForCausalLM"]}, "nonesuch"),
         ("llama", {"mlx_run_format": 2}, "newer mlx-run"),
-        ("mistral-window", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("mistral-window", {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
         ("phimoe", {"num_experts_per_tok": 3}, "num_experts_per_tok"),
         ("starcoder", {"activation_function": "relu"}, "activation_function"),
@@ -46,12 +40,10 @@ def test_settings_in_config_json(tmp_path, name, settings, named):
 @pytest.mark.parametrize(
     ("name", "keys", "named"),
     [
-        ("qwen2", GGUF_YARN, "YaRN"),
-        ("deepseek2-softmax", GGUF_YARN, "YaRN"),
         ("glm", {"expert_group_count": 4, "expert_group_used_count": 2}, "expert_group_count"),
         ("glm", {"expert_gating_func": 3}, "expert_gating_func"),
         ("glm", {"attention.temperature_scale": 0.1}, "temperature_scale"),
-        ("llama", {"expert_count": 8, "expert_used_count": 2}, "expert_count"),
+        ("granitemoe", {"rope.scaling.finetuned": False}, "finetuned"),
     ],
 )
 def test_settings_in_gguf(tmp_path, name, keys, named):
@@ -62,8 +54,8 @@ def test_settings_in_gguf(tmp_path, name, keys, named):
 
 def test_a_gguf_family_that_we_lack(tmp_path):
     file = llama_cpp("llama")
-    file.architecture = "gemma3"
-    assert "'gemma3'" in refusal(file.write(tmp_path / "model.gguf"))
+    file.architecture = "mamba"
+    assert "'mamba'" in refusal(file.write(tmp_path / "model.gguf"))
 
 
 def with_faults(tensors, missing, misshapen):

@@ -1,0 +1,259 @@
+"""Gemma 4: Gemma 3 with wider global heads and, by size, shared keys, inputs for each layer, or experts."""
+
+import math
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_run.archs.decoder import Decoder
+from mlx_run.archs.families import gemma3
+from mlx_run.archs.layers.attention import Attention
+from mlx_run.archs.layers.experts import Experts
+from mlx_run.archs.layers.layer import Layer, Parts
+from mlx_run.archs.layers.mlp import Linear
+from mlx_run.archs.layers.rope import Rope
+from mlx_run.archs.load import assembly
+from mlx_run.archs.load.assembly import Norms
+from mlx_run.archs.load.attention import attention_spec, head_norms, per_head, rotary_attention, separate_qkv
+from mlx_run.archs.load.binder import Binder, Name
+from mlx_run.archs.load.derived import computed
+from mlx_run.archs.load.mlp import expert_parts, experts
+from mlx_run.archs.load.rope_scaling import make_rope
+from mlx_run.archs.load.settings import (
+    MAX_CONTEXT,
+    MAX_EXPERTS,
+    MAX_HEAD_SIZE,
+    MAX_HEADS,
+    MAX_LAYERS,
+    Values,
+    gguf_list,
+    gguf_number,
+    setting,
+)
+from mlx_run.archs.ops.plain import Ops
+from mlx_run.archs.ops.specs import Branch, Norm, Routing
+from mlx_run.quant.files.checkpoint import Checkpoint
+from mlx_run.quant.packed import Packed
+
+NEVER_TURNS = 1e10
+"""GGUF divides the frequencies of the pairs that stand still by more than this."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(gemma3.GemmaSettings):
+    intermediate_size: int | tuple[int, ...] = setting("feed_forward_length")
+    use_double_wide_mlp: bool = False
+    sliding_window: int = setting("attention.sliding_window", 512, most=MAX_CONTEXT)
+    head_dim: int = setting("attention.key_length_swa", 256, most=MAX_HEAD_SIZE)
+    global_head_dim: int = setting("attention.key_length", 512, most=MAX_HEAD_SIZE)
+    num_global_key_value_heads: int | None = setting(default=None, most=MAX_HEADS)
+    attention_k_eq_v: bool = False
+    num_kv_shared_layers: int = setting("attention.shared_kv_layers", 0, least=0, most=MAX_LAYERS)
+    hidden_size_per_layer_input: int = setting("embedding_length_per_layer_input", 0, least=0)
+    enable_moe_block: bool = False
+    num_experts: int = setting("expert_count", 0, least=0, most=MAX_EXPERTS)
+    top_k_experts: int = setting("expert_used_count", 0, least=0)
+    moe_intermediate_size: int = setting("expert_feed_forward_length", 0, least=0, alias="expert_intermediate_size")
+
+    @property
+    def first_shared(self) -> int:
+        return self.num_hidden_layers - self.num_kv_shared_layers
+
+    @property
+    def widths(self) -> list[int]:
+        widths = enumerate(self.per_layer(self.intermediate_size))
+        return [width * (1 + (self.use_double_wide_mlp and index >= self.first_shared)) for index, width in widths]
+
+    @property
+    def for_global_layers(self) -> "Settings":
+        heads = (self.attention_k_eq_v and self.num_global_key_value_heads) or self.kv_heads
+        scaling = self.rope_scaling or {"rope_type": "proportional", "partial_rotary_factor": 0.25}
+        return replace(self, head_dim=self.global_head_dim, num_key_value_heads=heads, rope_scaling=scaling)
+
+    @classmethod
+    def from_json(cls, values: Values) -> Values:
+        """Later versions of transformers save the global layers' sizes for each of them."""
+        if isinstance(own := values.get("per_layer_config"), dict):
+            first = next(iter(own.values()), {})
+            cls.require(
+                isinstance(first, dict) and all(each == first for each in own.values()), "the global layers differ"
+            )
+            size = first.get("head_dim", values.get("head_dim"))
+            values = values | {"global_head_dim": size, "num_global_key_value_heads": first.get("num_key_value_heads")}
+        return super().from_json(values)
+
+    @classmethod
+    def from_gguf(cls, checkpoint: Checkpoint) -> Values:
+        values = super().from_gguf(checkpoint)
+        kinds = values.get("layer_types") or []
+        if heads := dict(zip(kinds, gguf_list(checkpoint, "attention.head_count_kv"), strict=False)):
+            values["num_key_value_heads"] = heads.get("sliding_attention")
+            values["num_global_key_value_heads"] = heads.get("full_attention")
+        if divisors := (values["rope_scaling"] or {}).get("short_factor"):
+            share = sum(divisor < NEVER_TURNS for divisor in divisors) / len(divisors)
+            values["rope_scaling"] = {"rope_type": "proportional", "partial_rotary_factor": share}
+        first_global = [*kinds, "full_attention"].index("full_attention")
+        return values | {
+            "attention_k_eq_v": f"blk.{first_global}.attn_v.weight" not in checkpoint.tensors,
+            "enable_moe_block": gguf_number(checkpoint, "expert_count") > 0,
+        }
+
+    def saved(self) -> Values:
+        values, full = super().saved(), self.for_global_layers.rope_scaling or {}
+        local = {"rope_type": "default", "rope_theta": values.pop("rope_local_base_freq")}
+        del values["rope_scaling"]
+        if (widths := self.widths) == replace(self, intermediate_size=widths[0], use_double_wide_mlp=True).widths:
+            values |= {"intermediate_size": widths[0], "use_double_wide_mlp": True}
+        elif len(set(widths)) == 1:
+            values["intermediate_size"] = widths[0]
+        return values | {
+            "rope_parameters": {
+                "sliding_attention": local,
+                "full_attention": full | {"rope_theta": values.pop("rope_theta")},
+            },
+            "layer_types": ["sliding_attention" if each else "full_attention" for each in self.slides],
+            "vocab_size_per_layer_input": self.vocab_size,
+            "final_logit_softcapping": self.final_logit_softcapping,
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    router_norm: Norm
+    before: Norm
+    experts: Experts
+    after_dense: Norm
+    after: Norm
+
+
+@dataclass(frozen=True, eq=False)
+class OwnInput:
+    columns: slice
+    gate: Linear
+    projection: Linear
+    norm: Norm
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Gemma4Layer(gemma3.GemmaLayer):
+    mixture: Mixture | None
+    own_input: OwnInput | None
+    gain: mx.array
+
+    @property
+    def idle_bytes(self) -> int:
+        return self.mixture.experts.idle_bytes if self.mixture else 0
+
+    def leave(self, ops: Ops, stream: mx.array, mixed: Parts, inputs: mx.array | None) -> tuple[mx.array, Branch]:
+        stream, branch = super().leave(ops, stream, mixed, inputs)
+        if moe := self.mixture:
+            routed = moe.experts(ops, ops.norm(stream, moe.before), ops.norm(stream, moe.router_norm))
+            dense = ops.norm(branch.values, moe.after_dense).astype(mx.float32)
+            branch = Branch(ops.add_norm(dense, Branch(routed.values, norm=moe.after), self.after_mlp)[1])
+        if (own := self.own_input) and inputs is not None:
+            stream = ops.add(stream, branch)
+            gated = ops.gate(inputs[:, own.columns], own.gate(ops, stream.astype(ops.activation_dtype)), "gelu_tanh")
+            branch = Branch(own.projection(ops, gated), norm=own.norm)
+        return stream, branch._replace(gain=self.gain)
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """Gives [tokens, layers * width]."""
+
+    table: Packed
+    projection: Linear
+    norm: Norm
+
+    @property
+    def idle_bytes(self) -> int:
+        return self.table.nbytes
+
+    def __call__(self, ops: Ops, embedded: mx.array, tokens: mx.array) -> mx.array:
+        projected = self.projection(ops, embedded.astype(ops.activation_dtype))
+        normed = ops.norm(projected.reshape(-1, self.norm.weight.size), self.norm).reshape(projected.shape)
+        return ((normed + ops.lookup(self.table, tokens)) / math.sqrt(2)).astype(ops.activation_dtype)
+
+
+def build(config: Settings, binder: Binder) -> Decoder:
+    norm, wide = Norms(config.hidden_size, config.rms_norm_eps), config.for_global_layers
+    kinds = {True: (config, config.local_rope), False: (wide, make_rope(wide))}
+    sources: dict[bool, Attention] = {}
+
+    def layer(index: int, weights: Binder, slides: bool, width: int) -> Layer:
+        is_shared = index >= config.first_shared
+        config.require(slides in sources or not is_shared, "a layer would share keys that no earlier one has")
+        attention = _attention(weights, *kinds[slides], norm, slides, sources[slides] if is_shared else None)
+        sources[slides] = attention.owner
+        first, second, after_mixer, after_mlp = (norm(weights, name) for name in gemma3.NORMS)
+        gain = weights.bind(Name("layer_scalar", "layer_output_scale.weight|layer_output_scale"), (1,), "")
+        return Gemma4Layer(
+            *(first, attention, second, gemma3.geglu(weights, config, width)),
+            after_mixer=after_mixer,
+            after_mlp=after_mlp,
+            mixture=_mixture(weights, config, norm) if config.enable_moe_block else None,
+            own_input=_own_input(weights, config, norm, index) if config.hidden_size_per_layer_input else None,
+            gain=weights.planner.vector([gain]),
+        )
+
+    count = config.num_hidden_layers
+    layers = list(map(layer, range(count), binder.layers(count), config.slides, config.widths))
+    inputs = _inputs(binder, config) if config.hidden_size_per_layer_input else None
+    return replace(gemma3.decoder(binder, config, layers, norm), layer_inputs=inputs)
+
+
+def _attention(
+    binder: Binder, config: Settings, rope: Rope, norm: Norms, slides: bool, source: Attention | None
+) -> Attention:
+    spec = replace(attention_spec(config, config.sliding_window * slides, 1.0), stores=source is None)
+    weights = head_norms(binder, norm, spec)
+    if source:
+        binder.ignore(Name("self_attn.k_proj|self_attn.k_norm|self_attn.v_proj", "attn_k|attn_k_norm|attn_v"))
+    else:
+        weights += [computed(weights[0], np.ones_like)] * spec.kv_heads  # the values' norm has no weight
+    letters = "q" if source else "qkk" if config.attention_k_eq_v and not slides else "qkv"
+    qkv, head_norm = separate_qkv(binder, config, letters=letters), per_head(binder, norm, weights)
+    return replace(rotary_attention(binder, config, spec, rope, qkv, head_norm=head_norm), source=source)
+
+
+def _mixture(binder: Binder, config: Settings, norm: Norms) -> Mixture:
+    count, hidden, vector = config.num_experts, config.hidden_size, binder.planner.vector
+    config.require(0 not in (count, config.top_k_experts, config.moe_intermediate_size), "the experts have no size")
+    scale = binder.bind(Name("router.scale", "ffn_gate_inp.scale"), (hidden,), "")
+    scales = binder.bind(
+        Name("router.per_expert_scale", "ffn_down_exps.scale|ffn_gate_inp.per_expert_scale"), (count,), ""
+    )
+    stacks = expert_parts(binder, count, hidden, config.moe_intermediate_size, stacked="experts.switch_glu")
+    routing = Routing("softmax", config.top_k_experts, expert_scales=vector([scales]))
+    return Mixture(
+        Norm(vector([computed(scale, lambda weight: weight * hidden**-0.5)]), None, norm.eps),
+        norm(binder, Name("pre_feedforward_layernorm_2", "pre_ffw_norm_2")),
+        replace(experts(binder, "router.proj", routing, stacks), activation=gemma3.GEGLU),
+        *(norm(binder, Name(f"post_feedforward_layernorm_{n}", f"post_ffw_norm_{n}")) for n in (1, 2)),
+    )
+
+
+def _own_input(binder: Binder, config: Settings, norm: Norms, index: int) -> OwnInput:
+    hidden, width = config.hidden_size, config.hidden_size_per_layer_input
+    return OwnInput(
+        slice(index * width, (index + 1) * width),
+        assembly.linear(binder, assembly.projection(binder, Name("per_layer_input_gate", "inp_gate"), width, hidden)),
+        assembly.linear(binder, assembly.projection(binder, Name("per_layer_projection", "proj"), hidden, width)),
+        norm(binder, Name("post_per_layer_input_norm", "post_norm")),
+    )
+
+
+def _inputs(binder: Binder, config: Settings) -> Inputs:
+    model, hidden, width = binder.within("model"), config.hidden_size, config.hidden_size_per_layer_input
+
+    def scaled(name: Name, shape: tuple[int, int], factor: float) -> Packed:
+        packed = model.planner.packed(model.bind(name, shape))
+        return replace(packed, factor=packed.factor * factor)
+
+    total = config.num_hidden_layers * width
+    return Inputs(
+        scaled(Name("embed_tokens_per_layer", "per_layer_token_embd"), (config.vocab_size, total), width**0.5),
+        Linear((scaled(Name("per_layer_model_projection", "per_layer_model_proj"), (total, hidden), hidden**-0.5),)),
+        Norms(width, config.rms_norm_eps)(model, Name("per_layer_projection_norm", "per_layer_proj_norm")),
+    )

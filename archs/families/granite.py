@@ -1,0 +1,53 @@
+"""IBM's Granite: Llama, with a multiplier at each joint."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from mlx_run.archs.decoder import Decoder
+from mlx_run.archs.layers.experts import Experts
+from mlx_run.archs.layers.layer import Layer
+from mlx_run.archs.load import assembly
+from mlx_run.archs.load.assembly import Norms
+from mlx_run.archs.load.attention import attention_spec, rotary_attention, separate_qkv
+from mlx_run.archs.load.binder import Binder
+from mlx_run.archs.load.mlp import dense_swiglu
+from mlx_run.archs.load.rope_scaling import make_rope
+from mlx_run.archs.load.settings import SwigluConfig, Values, setting
+from mlx_run.quant.files.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(SwigluConfig):
+    embedding_multiplier: float = setting("embedding_scale", 1.0)
+    attention_multiplier: float = setting("attention.scale", 1.0)
+    residual_multiplier: float = setting("residual_scale", 1.0)
+    logits_scaling: float = setting("logit_scale", 1.0)
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    has_rope: bool = setting("rope.scaling.finetuned", True, only=(True,))
+
+    @classmethod
+    def from_gguf(cls, checkpoint: Checkpoint) -> Values:
+        return super().from_gguf(checkpoint) | {"mlp_bias": "blk.0.ffn_up.bias" in checkpoint.tensors}
+
+
+def build(config: Settings, binder: Binder, mlp: Callable[[Binder], Experts] | None = None) -> Decoder:
+    norm, rope = Norms(config.hidden_size, config.rms_norm_eps), make_rope(config)
+    spec = attention_spec(config, scale=config.attention_multiplier)
+
+    def layer(weights: Binder) -> Layer:
+        qkv = separate_qkv(weights, config, config.attention_bias, gguf_interleaves=True)
+        attention = rotary_attention(weights, config, spec, rope, qkv, config.attention_bias)
+        plain = assembly.layer(
+            weights, norm, attention, mlp(weights) if mlp else dense_swiglu(weights, config, config.mlp_bias)
+        )
+        return replace(plain, branch_scale=config.residual_multiplier)
+
+    return assembly.decoder(
+        binder,
+        config,
+        [layer(weights) for weights in binder.layers(config.num_hidden_layers)],
+        norm(binder, assembly.FINAL_NORM),
+        embedding_scale=config.embedding_multiplier,
+        logit_divisor=config.logits_scaling,
+    )
