@@ -26,11 +26,12 @@ def doctor() -> None:
     rows = [[check, *("FAILED" if of[check] else "ok" for of in problems.values())] for check in problems["float32"]]
     print()
     print_table([["CHECK", *problems], *rows])
+    failures = [[f"{check}, {name}:", why] for name, of in problems.items() for check, why in of.items() if why]
     if devices.uses_metal_kernels():
-        _print_races()
+        failures += [[f"{name}:", "a product kernel failed its check"] for name in _print_races()]
     else:
         print("The Metal kernels are not in use, so they were not checked.")
-    if failures := [[f"{check}, {name}:", why] for name, of in problems.items() for check, why in of.items() if why]:
+    if failures:
         print("\nPlain MLX replaces a Metal kernel that fails. MLX_RUN_KERNELS=mlx turns all our kernels off.")
         print_table(failures)
         raise typer.Exit(1)
@@ -45,18 +46,23 @@ def _checks(dtype_name: str) -> dict[str, str | None]:
     return {"4-bit product": _check_product(ops), **(survey(ops.dtype) if uses_metal_kernels() else {})}
 
 
-def _print_races() -> None:
-    from mlx_run.archs.ops.devices import choose_dtype, dtype_name
+def _print_races() -> list[str]:
+    """Returns the types that could not be timed."""
+    from mlx_run.archs.ops.devices import choose_ops, dtype_name
     from mlx_run.quant.metal import race, survey
+    from mlx_run.quant.repack.filling import Planner
 
-    dtype = choose_dtype(None)
+    planner = Planner(choose_ops())
+    dtype = planner.products.dtype
     print(f"\nMilliseconds for a {race.SIDE} x {race.SIDE} product in {dtype_name(dtype)}: ours, and MLX's wider form")
-    rows = [["TYPE", "1 TOKEN", "MLX", f"{race.PROMPT} TOKENS", "MLX", "WORSE RATIO"]]
-    for form, times in survey.races(dtype).items():
+    rows = [["TYPE", "1 TOKEN", "MLX", f"{race.PROMPT} TOKENS", "MLX", "HELD AS"]]
+    races = survey.races(dtype)
+    for form, times in races.items():
         pairs = (times.token, times.wider_token, times.prompt, times.wider_prompt)
         cells = ["FAILED", "", "FAILED", ""] if times == race.FAILED else [f"{1000 * each:.3f}" for each in pairs]
-        rows.append([form.name, *cells, f"{times.slowdown:.2f}"])
-    print_table(rows, right=[1, 2, 3, 4, 5])
+        rows.append([form.name, *cells, str(form if planner.keeps(form) else form.wider)])
+    print_table(rows, right=[1, 2, 3, 4])
+    return [form.name for form, times in races.items() if times == race.FAILED]
 
 
 def _check_product(ops: "Ops") -> str | None:

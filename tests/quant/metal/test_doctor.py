@@ -2,6 +2,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_run.app.cli import run
+from mlx_run.archs.ops import devices
 from mlx_run.archs.ops.metal import survey
 from mlx_run.archs.ops.metal.ops import MetalOps
 from mlx_run.quant.metal import race
@@ -48,7 +49,7 @@ def test_every_kernel_is_checked_in_every_dtype(gpu, monkeypatch, capsys):
     for name in tried[0].kernels:
         assert [name, "ok", "ok", "ok"] in rows
         assert all(ops.kernels[name].passed for ops in tried)
-    assert ["Q6_K", "0.100", "0.200", "3.000", "2.000", "1.50"] in rows
+    assert ["Q6_K", "0.100", "0.200", "3.000", "2.000", "Q6_K", "planes"] in rows
 
 
 def test_a_failed_check_is_named(gpu, plant, capsys):
@@ -57,3 +58,13 @@ def test_a_failed_check_is_named(gpu, plant, capsys):
     assert ["rotate", "FAILED", "FAILED", "FAILED"] in rows
     assert ["softmax", "ok", "ok", "ok"] in rows
     assert "differs" in rows[-1]
+
+
+def test_a_rare_type_that_once_failed_is_tried_again(metal, monkeypatch, plant, capsys):
+    monkeypatch.setattr(devices, "uses_cpu_kernels", lambda: False)
+    monkeypatch.setattr(devices, "uses_metal_kernels", lambda: True)
+    monkeypatch.setattr(survey, "survey", lambda _: {})
+    race.remember(PLANES["IQ4_NL"], devices.choose_dtype(None), race.FAILED)
+    with plant("table[pair >> 16]", "table[0]"):
+        assert ["IQ4_NL", "FAILED", "FAILED", "6-bit", "group", "64"] in report(capsys, 1)
+    assert ["IQ4_NL", "0.100", "0.200", "3.000", "2.000", "6-bit", "group", "64"] in report(capsys, 0)

@@ -45,8 +45,8 @@ def run(launch):
         (LONG_ROWS, "mem_threadgroup", "mem_device", "race on bests"),
         (LONG_ROWS, BARRIER, f"if (lane == 0) {BARRIER}\nelse {BARRIER}", "divergent barrier"),
         (NORM, "sum_over_group(square, squares", "sum_over_group(square, sums", "race on sums"),
-        (ROUTE, "if (lane == 0) {\n#ifdef", "{\n#ifdef", "race on chosen"),
-        (ROUTE, "row[pick]", "row[pick - 17]", "out of bounds"),
+        (ROUTE, "if (lane == 0) {", "{", "race on chosen"),
+        (ROUTE, "LOGIT(pick)", "LOGIT(pick - 17)", "out of bounds"),
         (PRODUCT, "(const device uint4*)codes", "(const device uint4*)(codes + 1)", "misaligned"),
         (PRODUCT, "high[i] >> shift", "high[i] >> (shift + 32)", "shift by 32"),
         (PRODUCT, "simdgroup_multiply", "if (row > 0) simdgroup_multiply", "divergent SIMD call"),
@@ -70,6 +70,7 @@ def test_faults_at_run_time(emulator, plant, launch, sound, faulty, finding):
         (SHORT_ROWS, "max(best, held[i])", "max(best, 0)"),
         (SHORT_ROWS, "float held[READS]", "float held[threads]"),
         (SHORT_ROWS, "max(best, held[i])", "std::max(best, held[i])"),
+        (SHORT_ROWS, "held", "fragment"),
         (BFLOAT_ROWS, "static_cast<T>", ""),
     ],
 )

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.blocks import random_matrix
 from support.float64 import normal, wide
 
 from mlx_run.quant.forms import DENSE, Affine
@@ -17,6 +18,7 @@ from mlx_run.quant.metal.products import MetalProducts
 from mlx_run.quant.packed import Packed
 from mlx_run.quant.planes import PLANES
 from mlx_run.quant.products import Products
+from mlx_run.quant.repack.filling import Repacker
 
 # As a share of the largest result. In 16 bits, a prompt's weights are rounded too.
 ALLOWED = {mx.float32: 3e-6, mx.float16: 2e-3, mx.bfloat16: 1.5e-2}
@@ -24,8 +26,8 @@ NAMES = list(PLANES)
 
 
 def planes(name, *shape):
-    packed = samples.random_weights(PLANES[name], shape, mx.float32)
-    return packed, wide(packed.form.decode(packed.arrays))
+    matrix, values = random_matrix(name, shape, seed=len(name))
+    return Repacker(Products(mx.float32)).make(matrix, PLANES[name], mx.float32), values.astype(np.float64)
 
 
 def assert_close(got, want, dtype):

@@ -7,6 +7,7 @@
 #define threadgroup __local
 #define thread __private
 #define THREADGROUP_ARRAY(type, name, count) __local type* name = threadgroup_memory<type, count>()
+#pragma clang poison vertex fragment  // keywords of Metal alone
 #define INFINITY __builtin_inff()
 
 typedef unsigned uint;
