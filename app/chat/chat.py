@@ -23,8 +23,7 @@ from mlx_run.errors import InputError
 from mlx_run.progress import Progress, silent
 
 if TYPE_CHECKING:
-    from mlx_run.app.api.model import Model
-    from mlx_run.app.engine.stream import Stream
+    from mlx_run.app.remote.model import AnyModel, AnyStream
 
 SAVE_SECONDS = 1.0
 
@@ -195,7 +194,7 @@ class Turn:
             self.chat.change(tip=self.question.id)
         self.tip = self.chat.conversation.tip
 
-    def open(self, model: "Model", progress: Progress = silent, **options: Any) -> "Stream":
+    def open(self, model: "AnyModel", progress: Progress = silent, **options: Any) -> "AnyStream":
         """Start the reply, from any thread. The model gets every shown message, answered or not."""
         messages: list[dict[str, Any]] = [{"role": "system", "content": self._system}] if self._system else []
         for message in self._asked:
@@ -223,7 +222,7 @@ class Turn:
             self._save(finish_reason=ending, writer=None)
 
     @contextmanager
-    def recording(self, stream: "Stream") -> Iterator[Iterable[Piece]]:
+    def recording(self, stream: "AnyStream") -> Iterator[Iterable[Piece]]:
         """The whole turn, for a caller that iterates over the stream itself."""
 
         def pieces() -> Iterator[Piece]:

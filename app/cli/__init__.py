@@ -25,6 +25,8 @@ COMMANDS = (
     "bench",
     "history",
     "serve",
+    "ps",
+    "stop",
     "doctor",
     "menubar",
 )
@@ -42,6 +44,13 @@ def main() -> None:
 def run(arguments: list[str]) -> int:
     """Run a command line and return its exit code. Whatever a user can cause ends in one line, or quietly."""
     try:
+        from mlx_run.app.cli.plain import plain_call
+
+        if call := plain_call(arguments):
+            call()
+            sys.stdout.flush()
+            return 0
+
         from mlx_run.app.cli.dispatch import dispatch
 
         return dispatch(arguments)

@@ -15,12 +15,13 @@ from mlx_run.app.cli.options import (
     complete_model,
     with_groups,
 )
+from mlx_run.app.cli.sharing import Sharing
 from mlx_run.app.console.output import has_keyboard
 from mlx_run.app.system.plaintext import argument_text
 from mlx_run.errors import InputError
 
 if TYPE_CHECKING:
-    from mlx_run.app.api.model import Model
+    from mlx_run.app.remote.model import AnyModel
 
 
 @with_groups
@@ -33,6 +34,7 @@ def chat(
         int | None, Option("--resume", metavar="ID", help="Go on with a conversation from `mlx-run history`.")
     ] = None,
     no_think: NoThinkOption = False,
+    sharing: Sharing,
     sampling: Sampling,
     stats: StatsOption = False,
 ) -> None:
@@ -60,8 +62,8 @@ def chat(
         options=sampling.options() | ({"think": False} if no_think else {}),
     )
 
-    def load(ref: str | None) -> "Model":
+    def load(ref: str | None) -> "AnyModel":
         # -q, -c and --force were chosen for the first model.
-        return (loading if ref is None else Loading(ref, dtype=loading.dtype)).load()
+        return sharing.open(loading if ref is None else Loading(ref, dtype=loading.dtype))
 
     converse(Session(Console(), window, load, complete_model, stats=stats))

@@ -1,24 +1,24 @@
 """From a command line to its command, importing no other."""
 
+import functools
 import os
-import shlex
 import sys
 from collections.abc import Sequence
-from difflib import get_close_matches
 from importlib import import_module
-from typing import Annotated, Any
+from inspect import Signature, signature
+from typing import Annotated, Any, get_args
 
 import typer
 from typer.core import TyperGroup, TyperOption
 from typer.main import get_command
 
 from mlx_run.app.cli import COMMANDS
+from mlx_run.app.cli.declared import Argument, Option
+from mlx_run.app.cli.slips import meant
 from mlx_run.app.console.output import has_keyboard, print_error
 
 PROGRAM = "mlx-run"
 _OWN_OPTIONS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
-_HABITS = {"help": "--help", "version": "--version", "list": "models", "ls": "models", "run": "chat -m MODEL"}
-_MODEL_HABITS = {"run": "-m", "show": "inspect"}
 
 
 def dispatch(arguments: list[str]) -> int:
@@ -87,10 +87,12 @@ class _Commands(TyperGroup):
             target = getattr(import_module(f"mlx_run.app.cli.{cmd_name}"), cmd_name)
             holder = typer.Typer(rich_markup_mode=None, add_completion=False)
             if isinstance(target, typer.Typer):
+                for each in filter(None, (target.registered_callback, *target.registered_commands)):
+                    each.callback = _for_typer(each.callback)
                 holder.add_typer(target, name=cmd_name)
                 self.add_command(get_command(holder).commands[cmd_name])  # type: ignore[attr-defined]
             else:
-                holder.command(cmd_name)(target)
+                holder.command(cmd_name)(_for_typer(target))
                 self.add_command(get_command(holder))
         return self.commands.get(cmd_name)
 
@@ -102,8 +104,10 @@ class _Commands(TyperGroup):
         if at is not None and args[at] in COMMANDS:
             return super().parse_args(ctx, [args[at], *args[:at], *args[at + 1 :]])
         at_keyboard = has_keyboard() and not ctx.resilient_parsing
-        if at_keyboard and at == 0:
-            _refuse_slip(ctx, args)
+        if at_keyboard and at == 0 and (other := meant(args)):
+            ctx.fail(
+                f"'{first}' is not a command: try `{PROGRAM} {other}`, or `{PROGRAM} prompt {first}` to ask a model."
+            )
         chats = at_keyboard and at is None and sys.stdout.isatty()
         return super().parse_args(ctx, ["chat" if chats else "prompt", *args])
 
@@ -131,22 +135,23 @@ class _Commands(TyperGroup):
         )
 
 
-def _refuse_slip(ctx: Any, args: Sequence[str]) -> None:
-    """A mistyped command would otherwise be a prompt, and might start a download."""
-    word, *rest = args
-    meant = None
-    if word in _MODEL_HABITS and rest and _is_model(rest[0]):
-        meant = f"{_MODEL_HABITS[word]} {shlex.join(rest)}"
-    elif not rest and _is_model(word):
-        meant = f"-m {shlex.quote(word)}"
-    elif word.isalpha() and word.islower() and len(rest) <= 1:
-        meant = _HABITS.get(word) or next(iter(get_close_matches(word, COMMANDS, cutoff=0.8)), None)
-    if meant:
-        ctx.fail(f"'{word}' is not a command: try `{PROGRAM} {meant}`, or `{PROGRAM} prompt {word}` to ask a model.")
+def _for_typer(command: Any) -> Any:
+    """The command, with typer's own options in place of our declarations."""
 
+    def converted(annotation: Any) -> Any:
+        match get_args(annotation):
+            case (kind, Option() as ours):
+                make = typer.Argument if isinstance(ours, Argument) else typer.Option
+                return Annotated[kind, make(*ours.flags, **ours.settings)]
+        return annotation
 
-def _is_model(word: str) -> bool:
-    from mlx_run.app.library.catalog import catalog_model
-    from mlx_run.app.library.stores import find_stored
+    @functools.wraps(command)
+    def call(**values: Any) -> None:
+        command(**values)
 
-    return " " not in word and bool(catalog_model(word) or find_stored(word))
+    parameters = [
+        each.replace(annotation=converted(each.annotation)) for each in signature(command).parameters.values()
+    ]
+    call.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {each.name: each.annotation for each in parameters}
+    return call

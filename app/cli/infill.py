@@ -2,9 +2,9 @@
 
 from typing import Annotated
 
-from typer import Option
-
+from mlx_run.app.cli.declared import Option
 from mlx_run.app.cli.options import Loading, Sampling, StatsOption, with_groups
+from mlx_run.app.cli.sharing import Sharing
 from mlx_run.app.console.output import progress_bar
 from mlx_run.app.console.replies import write_reply
 from mlx_run.app.system.plaintext import argument_text
@@ -17,6 +17,7 @@ def infill(
     prefix: Annotated[str, Option("--prefix", metavar="TEXT", help="The text before the gap.")] = "",
     suffix: Annotated[str, Option("--suffix", metavar="TEXT", help="The text after the gap.")] = "",
     loading: Loading,
+    sharing: Sharing,
     sampling: Sampling,
     stats: StatsOption = False,
 ) -> None:
@@ -25,6 +26,6 @@ def infill(
         raise InputError("There is nothing round the gap: give --prefix, --suffix or both.")
     before, after = argument_text(prefix, "--prefix"), argument_text(suffix, "--suffix")
     options = sampling.options()
-    model = loading.load()
+    model = sharing.open(loading)
     with progress_bar() as progress, model.stream_infill(before, after, progress=progress, **options) as stream:
         write_reply(stream, stream.reply, max_tokens=options.get("max_tokens"), stats=stats)

@@ -39,6 +39,8 @@ def inspect(
         "quantisation": summary.quantisation,
         "parameters": summary.parameters,
         "context_length": summary.context_length,
+        "supports_tools": summary.takes_tools,
+        "supports_reasoning": summary.reasons,
         "file_bytes": summary.file_bytes,
         "weight_bytes": summary.weight_bytes,
         "context": context,
@@ -64,6 +66,8 @@ def _print_report(report: dict[str, Any]) -> None:
             ["Quantisation", report["quantisation"]],
             ["Parameters", f"{report['parameters']:,}"],
             ["Context", f"{report['context_length']:,} tokens"],
+            ["Tools", "yes" if report["supports_tools"] else "not in its chat template"],
+            ["Reasoning", "yes" if report["supports_reasoning"] else "no"],
             ["On disk", format_bytes(report["file_bytes"])],
             ["Weights", f"{format_bytes(report['weight_bytes'])} in memory"],
             [

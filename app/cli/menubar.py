@@ -36,7 +36,6 @@ def _is_mac() -> bool:
 
 
 def _set_login(on: bool, loading: Loading, port: int) -> None:
-    from mlx_run.app.library.resolve import local_path, resolve
     from mlx_run.app.menubar import login
 
     if not _is_mac():
@@ -45,10 +44,18 @@ def _set_login(on: bool, loading: Loading, port: int) -> None:
         login.disable()
         notice("mlx-run will not start at login.")
         return
-    if model := loading.ref:
-        resolve(model, download=False)  # A mistake would otherwise show only as a missing icon.
-        model = str(local_path(model) or model)
-    values = {"model": model, "ctx-size": loading.context, "dtype": loading.dtype, "quantize": loading.quantize}
-    arguments = [f"--{name}={value}" for name, value in (values | {"port": port}).items() if value is not None]
+    values = {"ctx-size": loading.context, "dtype": loading.dtype, "quantize": loading.quantize}
+    models = {
+        name: _anywhere(ref) for name, ref in (("model", loading.ref), ("draft-model", loading.draft_model)) if ref
+    }
+    arguments = [f"--{name}={value}" for name, value in (models | values | {"port": port}).items() if value is not None]
     login.enable(arguments + ["--force"] * loading.force)
     notice(f"mlx-run will start at your next login ({login.agent_path()}). `mlx-run menubar` starts it now.")
+
+
+def _anywhere(ref: str) -> str:
+    """The name that means the same from any folder."""
+    from mlx_run.app.library.resolve import local_path, resolve
+
+    resolve(ref, download=False)  # A mistake would otherwise show only as a missing icon.
+    return str(local_path(ref) or ref)

@@ -8,15 +8,16 @@ def command(loading: Loading, sampling: Sampling, stats: StatsOption = False) ->
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, is_dataclass, make_dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Argument, Option
-
+from mlx_run.app.cli.declared import Argument, Option
 from mlx_run.app.console.output import notice, progress_bar
 from mlx_run.app.exchange.options import SETTINGS, read_options
 from mlx_run.errors import InputError
+from mlx_run.progress import Progress
 
 if TYPE_CHECKING:
     from mlx_run.app.api.model import Model
@@ -100,16 +101,21 @@ class Loading:
         }
 
     def load(self) -> "Model":
-        """Fetch and load with progress bars. The starter's first run suggests a better model."""
         from mlx_run.app.api.loading import load
+
+        with self.shown() as progress:
+            return load(self.ref, **self.keywords(), progress=progress)
+
+    @contextmanager
+    def shown(self) -> Iterator[Progress]:
+        """Progress bars for fetching and loading. After the starter's first run, a better model is suggested."""
         from mlx_run.app.library.catalog import STARTER, first_run_advice
         from mlx_run.app.system.settings import default_model
 
         with progress_bar(self.ref or default_model() or STARTER.ref) as progress:
-            model = load(self.ref, **self.keywords(), progress=progress)
+            yield progress
         if self.ref is None and (advice := first_run_advice()):
             notice(advice)
-        return model
 
 
 def _flag(name: str) -> str:

@@ -5,9 +5,9 @@ import re
 import sys
 from typing import Annotated, Any
 
-from typer import Argument, Option
-
+from mlx_run.app.cli.declared import Argument, Option
 from mlx_run.app.cli.options import Loading, NoThinkOption, Sampling, StatsOption, SystemOption, with_groups
+from mlx_run.app.cli.sharing import Sharing
 from mlx_run.app.console.output import has_input, progress_bar
 from mlx_run.app.console.replies import write_reply
 from mlx_run.app.system.plaintext import argument_text, read_text, read_text_file
@@ -30,6 +30,7 @@ def prompt(
     schema: Annotated[
         str | None, Option("--schema", metavar="SCHEMA", help="Make the reply fit a JSON schema: its text or its file.")
     ] = None,
+    sharing: Sharing,
     sampling: Sampling,
     stats: StatsOption = False,
 ) -> None:
@@ -51,7 +52,7 @@ def prompt(
     question = _after_piped_text(read(" ".join(words), "The prompt"))
     messages.append({"role": "user", "content": question})
 
-    model = loading.load()
+    model = sharing.open(loading)
     with progress_bar() as progress:
         if raw:
             stream = model.stream(question, progress=progress, **options)

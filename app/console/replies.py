@@ -29,10 +29,10 @@ def write_reply(pieces: Iterable[Piece], reply: Reply, *, max_tokens: int | None
     if is_cut:
         notice(f"The reply was cut after {reply.stats.reply_tokens} tokens: the context is full.")
     if stats:
-        notice(describe_stats(reply.stats))
+        notice(describe_stats(reply.stats, reply.peak_memory))
 
 
-def describe_stats(stats: Stats) -> str:
+def describe_stats(stats: Stats, peak: int | None = None) -> str:
     from mlx_run.app.system.memory import format_bytes, peak_memory
 
     cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
@@ -40,7 +40,7 @@ def describe_stats(stats: Stats) -> str:
     return (
         f"Prompt: {stats.prompt_tokens} tokens{cached}, {stats.prefill_rate:.1f} tok/s. "
         f"Reply: {stats.reply_tokens} tokens{drafted}, {stats.decode_rate:.1f} tok/s. "
-        f"First token: {stats.first_token_seconds:.2f} s. Peak memory: {format_bytes(peak_memory())}."
+        f"First token: {stats.first_token_seconds:.2f} s. Peak memory: {format_bytes(peak or peak_memory())}."
     )
 
 

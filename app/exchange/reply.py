@@ -103,6 +103,8 @@ class Reply:
     notices: list[str] = field(default_factory=list)
     """Lines for the user, such as that old turns were dropped. Complete before the first piece."""
     stats: Stats = field(default_factory=Stats)
+    peak_memory: int | None = None
+    """That of the process that wrote it, if that was another."""
 
     def __str__(self) -> str:
         return self.text

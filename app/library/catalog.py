@@ -109,8 +109,6 @@ def suggestion() -> CatalogModel | None:
 
 def first_run_advice() -> str | None:
     """A line that suggests a better model than the starter. It is given once, and not to one who chose a default."""
-    from mlx_run.app.system.memory import format_bytes
-
     given = home() / "starter-advice-given"
     if given.exists() or default_model() or not (better := suggestion()):
         return None
@@ -119,6 +117,9 @@ def first_run_advice() -> str | None:
         given.touch()
     except OSError:
         return None  # It could not be given only once.
+
+    from mlx_run.app.system.memory import format_bytes
+
     return (
         f"This is the small starter model. {better.name} answers far better and fits this machine: "
         f"`mlx-run default {better.name}` switches to it (a download of {format_bytes(better.download_bytes)})."

@@ -3,8 +3,11 @@
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from mlx_run.quant.files.names import part_names
 
 
 def expand(path: str | os.PathLike[str]) -> Path:
@@ -45,3 +48,23 @@ def read_object(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
+
+
+def files_stamp(path: Path) -> list[int]:
+    """Changes with a folder's files, or with a GGUF and the other parts beside it."""
+    stamp = []
+    for file in children(path) or map(path.with_name, part_names(path.name)):
+        with suppress(OSError):
+            status = file.stat()
+            stamp += [status.st_size, status.st_ctime_ns]
+    return stamp
+
+
+def code_stamp() -> int:
+    """Not the version number, which an install from git does not change."""
+    newest = 0
+    for layer in ("app", "archs", "quant"):
+        for parent, folders, names in os.walk(Path(__file__).parents[2] / layer):
+            folders[:] = set(folders) - {"__pycache__"}
+            newest = max([newest, *(os.stat(f"{parent}/{name}").st_ctime_ns for name in names)])  # noqa: PTH116 (speed)
+    return newest

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from mlx_run.app.exchange.options import default_context
 from mlx_run.app.library.resolve import Ref, resolve
 from mlx_run.app.system import memory
 from mlx_run.app.system.planning import fitted
-from mlx_run.app.text.loading import has_template
+from mlx_run.app.text.loading import abilities, templates_of
 from mlx_run.archs.load.blueprint import Blueprint, family_name, plan
 from mlx_run.archs.ops.devices import choose_ops, dtype_name
 from mlx_run.quant.files.checkpoint import Checkpoint
@@ -35,14 +36,27 @@ class TensorType:
 class Summary:
     family: str
     quantisation: str
-    chats: bool
+    templates: dict[str, str]
     parameters: int
     file_bytes: int
     weight_bytes: int
     context_length: int
+    default_context: int
     settings: dict[str, Any]
     tensor_types: list[TensorType]
     cache_bytes: Callable[[int], int]
+
+    @property
+    def chats(self) -> bool:
+        return bool(self.templates)
+
+    @property
+    def takes_tools(self) -> bool:
+        return abilities(*self.templates.items())[0]
+
+    @property
+    def reasons(self) -> bool:
+        return abilities(*self.templates.items())[1]
 
     @property
     def needed_bytes(self) -> int:
@@ -57,11 +71,12 @@ def summarise(ref: Ref, *, dtype: str | None = None, quantize: int | None = None
     return Summary(
         family=family_name(checkpoint),
         quantisation=_quantisation(checkpoint),
-        chats=has_template(checkpoint),
+        templates=templates_of(checkpoint),
         parameters=blueprint.parameters,
         file_bytes=sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
         weight_bytes=blueprint.weight_bytes,
         context_length=blueprint.context_length,
+        default_context=default_context(checkpoint, blueprint.context_length),
         settings={name: value for name, value in settings.items() if value is not None},
         tensor_types=_tensor_types(
             checkpoint, Planner(ops, quantize, isinstance(blueprint, Blueprint) and blueprint.compact)

@@ -41,12 +41,13 @@ def main() -> None:
     settings = ServerSettings(**json.loads(sys.stdin.readline()))
     threading.Thread(target=_end_with_launcher, daemon=True).start()
 
-    from mlx_run.app.server.serving import end_on_signals, serve
+    from mlx_run.app.server.serving import serve
+    from mlx_run.app.server.work.worker import end_on_signals
 
     end_on_signals()
     try:
         with progress_bar(settings.model) as progress:
-            settings = replace(settings, port=_usable_port(settings))
+            settings = replace(settings, port=_usable_port(settings), role="menubar")
             serve(settings, lambda server: print(json.dumps({"address": server.page_url}), flush=True), progress)
     except Error as error:
         print(json.dumps({"error": str(error)}), flush=True)

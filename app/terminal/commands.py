@@ -233,7 +233,7 @@ def _stats(session: Session, _: str) -> None:
     if stats is None:
         raise InputError("There are no figures until there is a reply.")
     used = f"Context: {stats.prompt_tokens + stats.reply_tokens:,} of {session.model.context_length:,} tokens."
-    session.say(f"{describe_stats(stats)} {used}".replace(". ", ".\n"))
+    session.say(f"{describe_stats(stats, session.peak_memory)} {used}".replace(". ", ".\n"))
 
 
 def _exit(session: Session, _: str) -> None:

@@ -20,7 +20,7 @@ from mlx_run.app.terminal.transcript import print_messages
 from mlx_run.errors import Error
 
 if TYPE_CHECKING:
-    from mlx_run.app.api.model import Model
+    from mlx_run.app.remote.model import AnyModel
 
 _RECAP_MESSAGES, _RECAP_QUESTION_LINES = 4, 6
 
@@ -30,7 +30,7 @@ class Session:
         self,
         console: Console,
         chat: Chat,
-        load: Callable[[str | None], "Model"],
+        load: Callable[[str | None], "AnyModel"],
         complete_model: Callable[[str], Iterable[str]],
         *,
         stats: bool = False,
@@ -45,7 +45,9 @@ class Session:
         """What the next prompt starts with."""
         self._load = load
         self._ref: str | None = None
-        self._model: Model | None = None
+        self._model: AnyModel | None = None
+        self.peak_memory: int | None = None
+        """A server's, if one wrote the last reply."""
         self._own_ref = ""
         self._stats = stats
         self._seen = chat.conversation
@@ -55,7 +57,7 @@ class Session:
         return self.chat.conversation
 
     @property
-    def model(self) -> "Model":
+    def model(self) -> "AnyModel":
         return self._model or self._use(self._ref)
 
     def switch_model(self, ref: str) -> None:
@@ -133,6 +135,7 @@ class Session:
                 self.say(f"{error} /retry asks again.", "red")
             else:
                 progress("Reading the prompt", 1, 1)  # a stopped prefill would leave its bar
+                self.peak_memory = stream.reply.peak_memory
                 self._conclude(turn, stream.reply)
         for name, message in (("message", turn.question), ("reply", turn.answer)):
             if message and len(versions := self._versions(message)) > 1 and versions[-1] not in self._seen.tree:
@@ -141,7 +144,7 @@ class Session:
     def _versions(self, message: Message) -> list[int]:
         return [each.id for each in self.conversation.children(self.chat.find(message.parent))]
 
-    def _use(self, ref: str | None) -> "Model":
+    def _use(self, ref: str | None) -> "AnyModel":
         self._model, self._ref = self._load(ref), ref
         self._own_ref = model_ref(self._model.name, self._model.path)
         self.chat.change(model=self._own_ref)
@@ -157,4 +160,4 @@ class Session:
         elif not reply.text.strip():
             self.say("The reply is empty. /retry asks again.")
         if self._stats:
-            self.say(describe_stats(reply.stats))
+            self.say(describe_stats(reply.stats, self.peak_memory))

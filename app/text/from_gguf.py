@@ -96,16 +96,12 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         ]
     )
     stops = [keys.get(f"{name}_token_id", -1) for name in ("eos", "eot", "eom")] + list(keys.get("eos_token_ids", ()))
-    templates = {
-        "default": metadata.get("tokenizer.chat_template"),
-        "tool_use": metadata.get("tokenizer.chat_template.tool_use"),
-    }
     return Tokenizer(
         backend,
         named_tokens=named,
         add_bos=bool(keys["add_bos_token"]),
         stop_ids=map(int, stops),
-        templates={name: text for name, text in templates.items() if text},
+        templates=gguf_templates(metadata),
     )
 
 
@@ -145,3 +141,8 @@ def _vocabulary(tokens: list[str], types: np.ndarray) -> dict[str, int]:
 
 def _stored_merges(metadata: Mapping[str, Any]) -> Merges:
     return [merge.partition(" ")[::2] for merge in metadata[_PREFIX + "merges"]]
+
+
+def gguf_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    return {name: text for name, key in keys.items() if (text := metadata.get(key)) and isinstance(text, str)}

@@ -1,21 +1,33 @@
 """Finds a checkpoint's tokenizer."""
 
+from functools import lru_cache
+
+from mlx_run.app.text.chat_template import ChatTemplate
 from mlx_run.app.text.from_folder import folder_templates, tokenizer_from_folder
-from mlx_run.app.text.from_gguf import tokenizer_from_gguf
+from mlx_run.app.text.from_gguf import gguf_templates, tokenizer_from_gguf
 from mlx_run.app.text.reasons import one_line
 from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.errors import Error, ModelFileError
 from mlx_run.quant.files.checkpoint import Checkpoint
 
 
-def has_template(checkpoint: Checkpoint) -> bool:
+def templates_of(checkpoint: Checkpoint) -> dict[str, str]:
     """Without the cost of building the tokenizer."""
-    if checkpoint.is_gguf:
-        return bool(checkpoint.metadata.get("tokenizer.chat_template"))
     try:
-        return "default" in folder_templates(checkpoint.path)
+        templates = gguf_templates(checkpoint.metadata) if checkpoint.is_gguf else folder_templates(checkpoint.path)
     except (ValueError, TypeError, KeyError, OSError):  # loading the model names the damage
-        return False
+        return {}
+    return templates if "default" in templates else {}
+
+
+@lru_cache(64)
+def abilities(*templates: tuple[str, str]) -> tuple[bool, bool]:
+    """Whether a model with these templates takes tools, and whether it reasons."""
+    template = ChatTemplate(dict(templates))
+    try:
+        return (template.takes_tools, template.dialect.reasons) if templates else (False, False)
+    except Error:
+        return False, False
 
 
 def tokenizer_for(checkpoint: Checkpoint) -> Tokenizer:

@@ -1,143 +1,106 @@
 """OpenAI's /v1/chat/completions."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from mlx_run.app.exchange.reply import Piece
-from mlx_run.app.server.apis.answer import Answer, Json, new_id
+from mlx_run.app.exchange.reply import CallPart, Piece
+from mlx_run.app.server.apis.answer import Answer, finished_calls, new_id
+from mlx_run.app.server.apis.fields import (
+    ONLY_TEXT,
+    Alternatives,
+    Echoed,
+    Fields,
+    Json,
+    function_call,
+    function_tool,
+    keeping,
+)
 from mlx_run.app.server.apis.generation import Chat, Generation
 from mlx_run.app.server.apis.logprobs import token_logprobs
-from mlx_run.app.server.apis.openai import Alternatives, OpenAIAnswer, OpenAIRequest
-from mlx_run.app.server.apis.tools import Tool, ToolUse
-from mlx_run.app.server.web.bodies import Body, Echoed, Text, text_of, to_json
+from mlx_run.app.server.apis.openai import OpenAIAnswer, OpenAIRequest
 from mlx_run.app.server.web.errors import ParameterError
 from mlx_run.app.server.work.worker import Worker
 
 
-class CalledFunction(Echoed):
-    name: str
-    arguments: Any = None
-
-
-class Call(Echoed):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class Message(Echoed):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[Call] = []
-    tool_call_id: str | None = None
-
-    def for_template(self) -> Json:
-        rest = {key: value for key, value in self.model_dump(exclude={"role", "content"}).items() if value}
-        return {"role": self.role, "content": None if self.content is None else text_of(self.content), **rest}
-
-
-class Function(Body):
+class Function(Fields):
     name: str
     description: str = ""
-    parameters: Json = {"type": "object", "properties": {}, "additionalProperties": False}
+    parameters: Json | None = None
     strict: bool = False
 
 
-class FunctionTool(Body):
+class FunctionTool(Fields):
     type: Literal["function"]
     function: Function
 
 
-class ToolChoice(Body):
-    type: Literal["none", "auto", "required", "function"] = "auto"
-    function: Function | None = None
-
-
-class NamedSchema(Body):
-    ignored = ("name", "description", "strict")
-
+class NamedSchema(Echoed):
     definition: Json = Field(alias="schema")
 
 
-class ResponseFormat(Body):
+class ResponseFormat(Echoed):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
+    beside: Json | None = Field(default=None, alias="schema")
+    """Where the Responses API and llama.cpp have it."""
 
-    def definition(self) -> Json | None:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ParameterError("response_format.json_schema", 'it goes with the type "json_schema", and no other.')
-        if self.json_schema:
-            return self.json_schema.definition
-        return {"type": "object"} if self.type == "json_object" else None
+    def definition(self, where: str) -> Json | None:
+        given = self.json_schema.definition if self.json_schema else self.beside
+        if self.type == ("json_schema" if given is None else "text"):
+            raise ParameterError(where, 'a schema goes with the type "json_schema", and that type needs one.')
+        return {"type": "object"} if given is None and self.type == "json_object" else given
 
 
-class TemplateOptions(Body):
-    enable_thinking: bool | None = None
+class Reasoning(Fields):
+    effort: str | None = None
+    summary: str | None = None
+    max_tokens: int | None = None
 
 
 class ChatRequest(OpenAIRequest):
-    harmless = {
-        "n": (1,),
-        "store": (False,),
-        "modalities": (["text"],),
-        "service_tier": ("auto", "default"),
-        "verbosity": ("medium",),
-        "functions": ([],),
-    }
-    ignored = (
-        "user",
-        "safety_identifier",
-        "metadata",
-        "prediction",
-        "cache_prompt",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-    )
+    spellings = {"max_completion_tokens": "max_tokens"}
+    refused = {"functions": "it is OpenAI's retired form. Send `tools`.", "audio": ONLY_TEXT}
 
-    messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: int | None = None
+    messages: list[Json] = Field(min_length=1)
+    modalities: list[Literal["text"]] = []
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     response_format: ResponseFormat = Field(default_factory=ResponseFormat)
-    tools: list[FunctionTool] = []
-    tool_choice: Annotated[
-        ToolChoice, BeforeValidator(lambda choice: {"type": choice} if isinstance(choice, str) else choice)
-    ] = Field(default_factory=ToolChoice)
-    parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    chat_template_kwargs: TemplateOptions = Field(default_factory=TemplateOptions)
+    tools: Annotated[list[FunctionTool], keeping("tools", "function", default="function")] = []
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = Field(None, ge=-1)
+    reasoning: Reasoning = Field(default_factory=Reasoning)
+    chat_template_kwargs: Json | None = None
 
     def answer(self, worker: Worker) -> Answer:
         if self.top_logprobs and not self.logprobs:
             raise ParameterError("top_logprobs", "it needs `logprobs` to be true.")
-        think = self.chat_template_kwargs.enable_thinking
-        if think is None and self.reasoning_effort:
-            think = self.reasoning_effort != "none"
+        schema = self.response_format.definition("response_format")
         options = self.options(
-            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            logprobs=self.top_logprobs if self.logprobs else None,
-            schema=self.response_format.definition(),
+            logprobs=self.top_logprobs if self.logprobs else None, schema=self.json_schema if schema is None else schema
         )
-        chat = Chat([message.for_template() for message in self.messages], think)
-        generation = Generation(self.model, chat, options, self.stream, self._tool_use())
-        return ChatAnswer(worker, generation, self.stream_options)
+        chat = Chat(
+            self.messages,
+            tools=[function_tool(**dict(tool.function)) for tool in self.tools],
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=self.reasoning_effort or self.reasoning.effort,
+            reasoning_budget=self.reasoning.max_tokens
+            if self.reasoning_budget in (None, -1)
+            else self.reasoning_budget,
+            template_arguments=self.chat_template_kwargs,
+        )
+        return ChatAnswer(worker, Generation(self.model, [chat], options, self.stream, self.n), self.stream_options)
 
-    def _tool_use(self) -> ToolUse:
-        choice = self.tool_choice
-        if (choice.type == "function") != (choice.function is not None):
-            raise ParameterError("tool_choice.function", 'it goes with the type "function", and no other.')
-        return ToolUse.chosen(
-            [] if choice.type == "none" else [Tool(**tool.function.model_dump()) for tool in self.tools],
-            required=choice.type in ("required", "function"),
-            name=choice.function.name if choice.function else None,
-            single=not self.parallel_tool_calls,
-            has_schema=self.response_format.type != "text",
-        )
+
+def _call(part: CallPart) -> Json:
+    if part.name:
+        return function_call(new_id("call_"), part.name, part.arguments)
+    return {"function": {"arguments": part.arguments}}
 
 
 class ChatAnswer(OpenAIAnswer):
@@ -147,20 +110,19 @@ class ChatAnswer(OpenAIAnswer):
 
     def opening(self) -> Iterable[Json]:
         delta = {"role": "assistant", "content": ""}
-        yield self.chunk([{"index": 0, "delta": delta, "logprobs": None, "finish_reason": None}])
+        for index in range(len(self.tickets)):
+            yield self.chunk([{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}])
 
     def content(self, piece: Piece) -> Json:
-        calls: list[Json] = [
-            {"id": new_id("call_"), "type": "function", "function": {"name": c.name, "arguments": to_json(c.arguments)}}
-            for c in piece.tool_calls
-        ]
         if self.generation.stream:
-            calls = [{"index": index, **call} for index, call in enumerate(calls, self.call_count - len(calls))]
+            calls = [{"index": part.index, **_call(part)} for part in piece.call_parts]
+        else:
+            calls = list(map(_call, finished_calls(piece)))
         parts = {"content": piece.text, "reasoning_content": piece.reasoning, "tool_calls": calls}
         said = {key: value for key, value in parts.items() if value}
         if self.generation.stream:
             return {"delta": said}
         return {"message": {"role": "assistant", "content": None if calls else "", "refusal": None, **said}}
 
-    def logprobs(self, piece: Piece) -> Json:
-        return {"content": token_logprobs(self.job.tokenizer, piece.logprobs), "refusal": None}
+    def logprobs(self, index: int, piece: Piece) -> Json:
+        return {"content": token_logprobs(self.tickets[index].tokenizer, piece.logprobs), "refusal": None}

@@ -1,80 +1,77 @@
 """The one request that every API is translated into."""
 
-from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
 
 from mlx_run.app.api.model import Model
 from mlx_run.app.engine.stream import Stream
-from mlx_run.app.exchange.options import Options
-from mlx_run.app.exchange.reply import Piece
-from mlx_run.app.server.apis.tools import ToolUse
-from mlx_run.app.server.web.bodies import Body
-from mlx_run.app.server.work.ticket import Ticket
+from mlx_run.app.exchange.chat_options import ChatOptions
+from mlx_run.app.exchange.messages import checked_messages
+from mlx_run.app.server.work.ticket import Work
+from mlx_run.errors import ContextOverflowError
+
+# Claude Code opens its system prompt with a checksum, after which no two prompts would share a cached prefix.
+BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+
+class Task(Protocol):
+    def open(self, model: Model, **options: Any) -> Stream: ...
 
 
 @dataclass(frozen=True)
 class Completion:
     prompt: str | list[int]
 
+    def open(self, model: Model, **options: Any) -> Stream:
+        return model.stream(self.prompt, **options)
 
-@dataclass(frozen=True)
+
+@dataclass
 class Infill:
     prefix: str
     suffix: str
+    snippets: Sequence[str] = ()
+    """From other files, the oldest first. An editor knows nothing of the context, so those that do not fit go."""
+    truncated: bool = False
+
+    def open(self, model: Model, **options: Any) -> Stream:
+        while True:
+            try:
+                before = "".join(f"{text}\n\n" for text in self.snippets)
+                return model.stream_infill(before + self.prefix, self.suffix, **options)
+            except ContextOverflowError:
+                if not self.snippets:
+                    raise
+                self.snippets, self.truncated = self.snippets[(len(self.snippets) + 1) // 2 :], True
 
 
-@dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, Any]]
-    think: bool | None = None
+    def __init__(self, messages: object, *, drop_old_turns: bool = False, **keywords: Any) -> None:
+        """`keywords` are the fields of `ChatOptions`. A mistake should not wait in the queue, or load a model."""
+        ChatOptions(**keywords)
+        self.messages, self.keywords, self._drop_old_turns = checked_messages(messages), keywords, drop_old_turns
+        if (first := self.messages[0])["role"] == "system":
+            first["content"], stripped = BILLING_HEADER.subn("", first["content"])
+            if stripped and not first["content"] and self.messages[1:]:
+                del self.messages[0]
+
+    def open(self, model: Model, **options: Any) -> Stream:
+        return model.stream_chat(self.messages, drop_old_turns=self._drop_old_turns, **self.keywords, **options)
 
 
 @dataclass(frozen=True)
 class Generation:
     model: str | None
-    task: Completion | Infill | Chat
+    tasks: Sequence[Task]
     options: Mapping[str, Any]
     stream: bool = False
-    tools: ToolUse = field(default_factory=ToolUse)
+    choices: int = 1
+    """Replies to each task."""
 
-    def __post_init__(self) -> None:
-        Options().merged(**self.options)  # a bad option should not wait in the queue, or load a model
-
-    def open(self, model: Model) -> Stream:
-        match self.task:
-            case Completion(prompt):
-                return model.stream(prompt, **self.options)
-            case Infill(prefix, suffix):
-                return model.stream_infill(prefix, suffix, **self.options)
-            case Chat(messages, think):
-                options = {**self.options, "schema": self.tools.schema() or self.options.get("schema")}
-                return model.stream_chat(
-                    messages, tools=self.tools.offered(), think=think, drop_old_turns=False, **options
-                )
-
-    async def pieces(self, job: Ticket) -> AsyncIterator[Piece]:
-        """The job's pieces, with the tool calls that the request asked for."""
-        called = False
-        async for piece in job:
-            if self.tools.required:
-                piece = replace(piece, text="", tool_calls=())
-            elif self.tools.single:
-                piece = replace(piece, tool_calls=() if called else piece.tool_calls[:1])
-                called = called or bool(piece.tool_calls)
-            yield piece
-        if self.tools.required:
-            yield self.tools.read_call(job.reply)
-
-
-class Sampling(Body):
-    """The parameters that all three APIs share."""
-
-    model: str | None = None
-    stream: bool = False
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-
-    def options(self, **more: Any) -> dict[str, Any]:
-        return {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p, **more}
+    def works(self, defaults: Mapping[str, Any]) -> list[Work]:
+        options = {**defaults, **self.options}
+        seeds = [None if options.get("seed") is None else options["seed"] + n for n in range(self.choices)]
+        return [partial(task.open, **dict[str, Any](options, seed=seed)) for task in self.tasks for seed in seeds]

@@ -3,15 +3,37 @@
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from mlx_run.app.api.model import Model
+from mlx_run.app.exchange.messages import text_of
 from mlx_run.app.exchange.reply import Piece
-from mlx_run.app.server.apis.answer import Answer, Json, new_id
-from mlx_run.app.server.apis.generation import Chat, Generation, Sampling
-from mlx_run.app.server.apis.tools import Tool, ToolUse
-from mlx_run.app.server.web.bodies import Body, Echoed, StringAsParts, Strings, Text, TextPart, text_of, to_json
+from mlx_run.app.server.apis.answer import Answer, new_id, runs
+from mlx_run.app.server.apis.fields import (
+    ONLY_TEXT,
+    STATELESS,
+    ApiRequest,
+    Echoed,
+    Fields,
+    Json,
+    ResultText,
+    Text,
+    as_parts,
+    function_call,
+    function_tool,
+    keeping,
+)
+from mlx_run.app.server.apis.generation import Chat, Generation
 from mlx_run.app.server.web.errors import ParameterError
 from mlx_run.app.server.work.worker import Worker
+
+COUNTABLE = 200_000
+"""A prompt is counted up to this or twice the context, whichever is more."""
+
+
+class TextBlock(Echoed):
+    type: Literal["text"]
+    text: str
 
 
 class ThinkingBlock(Echoed):
@@ -29,168 +51,175 @@ class ToolUseBlock(Echoed):
 class ToolResultBlock(Echoed):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Text = []
+    content: ResultText = ""
     is_error: bool = False
 
 
-Block = Annotated[TextPart | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
+class MediaBlock(Echoed):
+    type: Literal["image", "document", "search_result"]
+
+
+Block = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | MediaBlock, Field(discriminator="type")]
+_BLOCKS = ("text", "thinking", "tool_use", "tool_result", "image", "document", "search_result")
 
 
 class Message(Echoed):
     role: Literal["system", "user", "assistant"]
-    content: Annotated[list[Block], StringAsParts]
+    content: Annotated[list[Block], keeping("blocks", *_BLOCKS, default="text"), BeforeValidator(as_parts)]
 
-    def for_template(self) -> Iterator[Json]:
-        """Templates take each tool result as a message of its own."""
+    def turns(self) -> Iterator[Json]:
+        """Each tool result is a message of its own."""
         texts, calls, reasoning = [], [], ""
         for block in self.content:
             match block:
-                case TextPart():
-                    texts.append(block)
+                case TextBlock():
+                    texts.append(block.text)
                 case ThinkingBlock():
                     reasoning += block.thinking
                 case ToolUseBlock():
-                    function = {"name": block.name, "arguments": block.input}
-                    calls.append({"id": block.id, "type": "function", "function": function})
+                    calls.append(function_call(block.id, block.name, block.input))
                 case ToolResultBlock():
-                    result = ("Error: " if block.is_error else "") + text_of(block.content)
+                    result = "Error: " * block.is_error + block.content
                     yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result}
+                case MediaBlock():
+                    raise ParameterError("messages", ONLY_TEXT)
         if texts or self.role == "assistant":
-            rest = {"reasoning_content": reasoning, "tool_calls": calls}
-            yield {"role": self.role, "content": text_of(texts)} | {key: value for key, value in rest.items() if value}
+            yield {"role": self.role, "content": text_of(texts), "reasoning_content": reasoning, "tool_calls": calls}
 
 
-class CustomTool(Body):
-    harmless = {"defer_loading": (False,), "allowed_callers": (["direct"],)}
-    ignored = ("cache_control", "eager_input_streaming")
-
-    type: Literal["custom"] = "custom"
+class CustomTool(Fields):
+    type: Literal["custom"]
     name: str
     description: str = ""
     input_schema: Json
     strict: bool = False
 
 
-class ToolChoice(Body):
+class ToolChoice(Fields):
     type: Literal["none", "auto", "any", "tool"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
+    def as_openai(self) -> str | Json:
+        if (self.type == "tool") != (self.name is not None):
+            raise ParameterError("tool_choice.name", 'it goes with the type "tool", and no other.')
+        if self.type == "tool":
+            return {"type": "function", "function": {"name": self.name}}
+        return "required" if self.type == "any" else self.type
 
-class Thinking(Body):
-    harmless = {"display": ("summarized",)}
-    ignored = ("budget_tokens",)  # a target, not a limit, in Anthropic's API too
 
-    type: Literal["disabled", "enabled", "adaptive"] = "disabled"
+class Thinking(Fields):
+    type: str = "disabled"
+    budget_tokens: int | None = None
 
 
-class OutputFormat(Body):
+class OutputFormat(Echoed):
     type: Literal["json_schema"]
     definition: Json = Field(alias="schema")
 
 
-class OutputConfig(Body):
-    harmless = {"effort": ("high",)}
-
+class OutputConfig(Fields):
+    effort: str | None = None
     format: OutputFormat | None = None
 
 
-class CountRequest(Sampling):
-    harmless = {"service_tier": ("auto", "standard_only"), "speed": ("standard",)}
-    ignored = ("metadata", "cache_control")
+class MessagesRequest(ApiRequest):
+    spellings = {"stop_sequences": "stop"}
+    refused = {"thread": STATELESS}
 
     messages: list[Message] = Field(min_length=1)
-    system: Text = []
-    tools: list[CustomTool] = []
+    system: Text = ""
+    tools: Annotated[list[CustomTool], keeping("tools", "custom", default="custom")] = []
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: Thinking = Field(default_factory=Thinking)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
+    output_format: OutputFormat | None = None
+    """Where the format stood while it was in beta."""
+    chat_template_kwargs: Json | None = None
 
     def chat(self) -> Chat:
-        system = [{"role": "system", "content": text}] if (text := text_of(self.system)) else []
-        turns = [turn for message in self.messages for turn in message.for_template()]
-        return Chat(system + turns, think=self.thinking.type != "disabled")
-
-    def tool_use(self) -> ToolUse:
-        choice = self.tool_choice
-        if (choice.type == "tool") != (choice.name is not None):
-            raise ParameterError("tool_choice.name", 'it goes with the type "tool", and no other.')
-        tools = [Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools]
-        return ToolUse.chosen(
-            [] if choice.type == "none" else tools,
-            required=choice.type in ("any", "tool"),
-            name=choice.name,
-            single=choice.disable_parallel_tool_use,
-            has_schema=self.output_config.format is not None,
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return Chat(
+            system + [turn for message in self.messages for turn in message.turns()],
+            tools=[function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
+            tool_choice=self.tool_choice.as_openai(),
+            parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
+            think=self.thinking.type != "disabled",
+            reasoning_effort=self.output_config.effort,
+            reasoning_budget=self.thinking.budget_tokens,
+            template_arguments=self.chat_template_kwargs,
         )
 
     async def count(self, worker: Worker) -> Json:
-        chat, tools = self.chat(), self.tool_use().offered()
-        tokens = await worker.call(
-            self.model, lambda model: model.tokenizer.encode_chat(chat.messages, tools=tools, think=chat.think)
-        )
-        return {"input_tokens": len(tokens)}
+        chat = self.chat()
 
+        def encode(model: Model) -> list[int]:
+            limit = max(COUNTABLE, 2 * model.context_length)
+            return model.tokenizer.encode_chat(chat.messages, limit=limit, **chat.keywords)
 
-class MessagesRequest(CountRequest):
-    max_tokens: int
-    stop_sequences: Strings | None = None
+        return {"input_tokens": len(await worker.call(self.model, encode))}
 
     def answer(self, worker: Worker) -> Answer:
-        if self.messages[-1].role == "assistant":
-            raise ParameterError("messages", "an assistant's message cannot be continued. End with the user's.")
-        output = self.output_config.format
-        schema = output.definition if output else None
-        options = self.options(max_tokens=self.max_tokens, stop=self.stop_sequences, schema=schema)
-        return MessagesAnswer(worker, Generation(self.model, self.chat(), options, self.stream, self.tool_use()))
+        output = self.output_config.format or self.output_format
+        options = self.options(schema=output and output.definition)
+        return MessagesAnswer(worker, Generation(self.model, [self.chat()], options, self.stream))
 
 
-def _blocks(piece: Piece) -> Iterator[Json]:
-    if piece.reasoning:
-        yield {"type": "thinking", "thinking": piece.reasoning, "signature": ""}
-    if piece.text:
-        yield {"type": "text", "text": piece.text}
-    for call in piece.tool_calls:
-        yield {"type": "tool_use", "id": new_id("toolu_"), "name": call.name, "input": call.arguments}
+def _block(kind: str, text: str) -> Json:
+    if kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    return {"type": "text", "text": text}
+
+
+def _tool_use(name: str, arguments: Json) -> Json:
+    return {"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": arguments}
 
 
 class MessagesAnswer(Answer):
+    names_events = True
     _index = -1
-    _open_block: str | None = None
+    _open_kind: str | None = None
+    _unfinished_calls = 0
 
-    def event(self, data: Json) -> bytes:
-        return f"event: {data['type']}\n".encode() + super().event(data)
-
-    def whole(self, piece: Piece) -> Json:
-        return self._message(list(_blocks(piece))) | self._stop()
+    def whole(self, pieces: list[Piece]) -> Json:
+        [piece] = pieces
+        blocks = [_block(kind, text) for kind, text in runs(piece) if kind != "call"]
+        return (
+            self._message(blocks + [_tool_use(call.name, call.arguments) for call in piece.tool_calls]) | self._stop()
+        )
 
     def opening(self) -> Iterable[Json]:
         yield {"type": "message_start", "message": self._message([])}
 
-    def delta(self, piece: Piece) -> Iterable[Json]:
-        for block in _blocks(piece):
-            kind = block["type"]
-            if kind == "tool_use":
-                yield from self._begin(block | {"input": {}})
-                delta = {"type": "input_json_delta", "partial_json": to_json(block["input"])}
+    def delta(self, index: int, piece: Piece) -> Iterable[Json]:
+        for kind, run in runs(piece):
+            if kind == "call":
+                if run.name:
+                    yield from self._begin(kind, _tool_use(run.name, {}))
+                self._unfinished_calls += bool(run.name) - run.last
+                delta = {"type": "input_json_delta", "partial_json": run.arguments}
             else:
-                if kind != self._open_block:
-                    yield from self._begin(block | {kind: ""})
-                delta = {"type": f"{kind}_delta", kind: block[kind]}
+                if kind != self._open_kind:
+                    yield from self._begin(kind, _block(kind, ""))
+                field = "thinking" if kind == "reasoning" else "text"
+                delta = {"type": f"{field}_delta", field: run}
             yield {"type": "content_block_delta", "index": self._index, "delta": delta}
+
+    def heartbeat(self) -> Iterable[Json]:
+        yield {"type": "ping"}
 
     def closing(self) -> Iterable[Json]:
         yield from self._end()
         yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         yield {"type": "message_stop"}
 
-    def _begin(self, block: Json) -> Iterator[Json]:
+    def _begin(self, kind: str, block: Json) -> Iterator[Json]:
         yield from self._end()
-        self._index, self._open_block = self._index + 1, block["type"]
+        self._index, self._open_kind = self._index + 1, kind
         yield {"type": "content_block_start", "index": self._index, "content_block": block}
 
     def _end(self) -> Iterator[Json]:
-        if self._open_block:
+        if self._open_kind:
             yield {"type": "content_block_stop", "index": self._index}
 
     def _message(self, content: list[Json]) -> Json:
@@ -198,7 +227,7 @@ class MessagesAnswer(Answer):
             "id": new_id("msg_"),
             "type": "message",
             "role": "assistant",
-            "model": self.job.model_name,
+            "model": self.ticket.target.name,
             "content": content,
             "stop_reason": None,
             "stop_sequence": None,
@@ -206,16 +235,18 @@ class MessagesAnswer(Answer):
         }
 
     def _stop(self) -> Json:
-        reply = self.job.reply
-        if self.finish_reason == "length":
-            limited = reply.stats.reply_tokens >= self.generation.options["max_tokens"]
-            reason = "max_tokens" if limited else "model_context_window_exceeded"
+        reply = self.ticket.reply
+        if reply.finish_reason == "length":
+            is_full = reply.stats.prompt_tokens + reply.stats.reply_tokens >= self.ticket.context_length
+            reason = "model_context_window_exceeded" if is_full else "max_tokens"
+        elif reply.tool_calls and not self._unfinished_calls:  # a client would run what it has of a broken one
+            reason = "tool_use"
         else:
-            reason = "tool_use" if self.call_count else "stop_sequence" if reply.stop_string else "end_turn"
+            reason = "stop_sequence" if reply.stop_string else "end_turn"
         return {"stop_reason": reason, "stop_sequence": reply.stop_string if reason == "stop_sequence" else None}
 
     def _usage(self) -> Json:
-        stats = self.job.reply.stats
+        stats = self.ticket.reply.stats
         return {
             "input_tokens": stats.prompt_tokens - stats.cached_tokens,
             "cache_read_input_tokens": stats.cached_tokens,

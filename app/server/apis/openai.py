@@ -1,53 +1,29 @@
-"""What OpenAI's two generating endpoints share."""
+"""What OpenAI's two endpoints for completions share."""
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import Annotated, Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 
 from mlx_run.app.exchange.reply import Piece
-from mlx_run.app.server.apis.answer import Answer, Json, new_id
-from mlx_run.app.server.apis.generation import Generation, Sampling
-from mlx_run.app.server.web.bodies import Body, Strings
+from mlx_run.app.server.apis.answer import Answer, new_id
+from mlx_run.app.server.apis.fields import ApiRequest, Fields, Json
+from mlx_run.app.server.apis.generation import Generation
 from mlx_run.app.server.work.worker import Worker
 
-Alternatives = Annotated[int, Field(ge=0, le=20)]
-TokenKey = Annotated[int, Field(strict=False)]
+MAX_CHOICES = 128
 
 
-class OpenAISampling(Sampling):
-    """OpenAI's sampling parameters, and llama.cpp's additions to them."""
-
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    repeat_penalty: float | None = None
-    logit_bias: dict[TokenKey, float] | None = None
-    seed: int | None = None
-    stop: Strings | None = None
-    ignore_eos: bool | None = None
-
-    def options(self, **more: Any) -> dict[str, Any]:
-        return super().options(
-            **self.model_dump(include={"min_p", "presence_penalty", "frequency_penalty", "logit_bias", "ignore_eos"}),
-            repetition_penalty=self.repeat_penalty if self.repetition_penalty is None else self.repetition_penalty,
-            seed=None if self.seed == -1 else self.seed,  # llama.cpp's "any seed"
-            stop=self.stop,
-            **more,
-        )
-
-
-class StreamOptions(Body):
-    ignored = ("include_obfuscation",)
-
+class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class OpenAIRequest(OpenAISampling):
-    max_tokens: int | None = None
+class OpenAIRequest(ApiRequest):
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    json_schema: Json | None = None
+    """llama.cpp's."""
 
 
 class OpenAIAnswer(Answer):
@@ -66,18 +42,22 @@ class OpenAIAnswer(Answer):
         """What a choice says, whole or in a chunk."""
 
     @abstractmethod
-    def logprobs(self, piece: Piece) -> Json: ...
+    def logprobs(self, index: int, piece: Piece) -> Json: ...
 
-    def whole(self, piece: Piece) -> Json:
-        choice = self._choice(piece, self.finish_reason)
-        return {**self._envelope(self.whole_object, [choice]), "usage": self._usage()}
+    def whole(self, pieces: list[Piece]) -> Json:
+        choices = [self._choice(index, piece, last=True) for index, piece in enumerate(pieces)]
+        return {**self._envelope(self.whole_object, choices), "usage": self._usage()}
 
-    def delta(self, piece: Piece) -> Iterable[Json]:
-        if piece.text or piece.reasoning or piece.tool_calls or piece.logprobs:
-            yield self.chunk([self._choice(piece, None)])
+    def delta(self, index: int, piece: Piece) -> Iterable[Json]:
+        if piece.text or piece.reasoning or piece.call_parts or piece.logprobs:
+            yield self.chunk([self._choice(index, piece)])
+
+    def heartbeat(self) -> Iterable[Json]:
+        yield self.chunk([self._choice(0, Piece())])
 
     def closing(self) -> Iterable[Json]:
-        yield self.chunk([self._choice(Piece(), self.finish_reason)])
+        for index in range(len(self.tickets)):
+            yield self.chunk([self._choice(index, Piece(), last=True)])
         if self._include_usage:
             yield {**self.chunk([]), "usage": self._usage()}
 
@@ -85,18 +65,23 @@ class OpenAIAnswer(Answer):
         return self._envelope(self.chunk_object, choices) | ({"usage": None} if self._include_usage else {})
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        name = self.job.model_name
+        name = self.ticket.target.name
         return {"id": self._id, "object": kind, "created": self.created, "model": name, "choices": choices}
 
-    def _choice(self, piece: Piece, finish_reason: str | None) -> Json:
-        logprobs = None if self.generation.options["logprobs"] is None else self.logprobs(piece)
-        return {"index": 0, **self.content(piece), "logprobs": logprobs, "finish_reason": finish_reason}
+    def _choice(self, index: int, piece: Piece, *, last: bool = False) -> Json:
+        ticket = self.tickets[index]
+        logprobs = self.logprobs(index, piece) if ticket.started and "logprobs" in self.generation.options else None
+        reason = ticket.reply.finish_reason if last else None
+        return {"index": index, **self.content(piece), "logprobs": logprobs, "finish_reason": reason}
 
     def _usage(self) -> Json:
-        stats = self.job.reply.stats
+        """A prompt counts once, however many replies it has."""
+        prompts = [ticket.reply.stats for ticket in self.tickets[:: self.generation.choices]]
+        read = sum(stats.prompt_tokens for stats in prompts)
+        written = sum(ticket.reply.stats.reply_tokens for ticket in self.tickets)
         return {
-            "prompt_tokens": stats.prompt_tokens,
-            "completion_tokens": stats.reply_tokens,
-            "total_tokens": stats.prompt_tokens + stats.reply_tokens,
-            "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in prompts)},
         }

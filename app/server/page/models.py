@@ -131,7 +131,7 @@ class Models:
     def _library(self) -> dict[str, Any]:
         download = self._download and self._download.view  # First: if it has ended, the lists show its model.
         found = installed()
-        main, loaded, usable = self._pool.main, self._pool.loaded(), self._pool.names(found)
+        main, loaded, usable = self._pool.main, self._pool.loaded(), {each.name for each in self._pool.served(found)}
         listed = [model for model in found if model.problem or (model.chats and model.name in usable)]
         suggested = _suggested([model.path for model in listed if not model.problem] + ([main.path] if main else []))
         begun = [stored.path for model in CATALOG if (stored := find_stored(model.ref)) and not stored.whole]

@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import AsyncIterator
 from concurrent.futures import Executor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from mlx_run.app.chat.chat import Turn
 from mlx_run.app.exchange.reply import Stats
@@ -81,7 +81,7 @@ class LiveReply:
 
     def _open(self, model: "Model") -> "Stream":
         self._note_progress("Reading the prompt", 0, 0)
-        return self.turn.open(model, self._note_progress)
+        return cast("Stream", self.turn.open(model, self._note_progress))
 
     async def _generate(self, model: str | Target, worker: Worker) -> None:
         try:

@@ -1,21 +1,38 @@
 """The models that the server has loaded, and the names that requests may use for them."""
 
+import math
 import os
+import re
 import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from mlx_run.app.api.loading import load
 from mlx_run.app.api.model import Model
 from mlx_run.app.cluster import launched
-from mlx_run.app.library.installed import InstalledModel, installed
+from mlx_run.app.library.files import files_stamp
+from mlx_run.app.library.installed import InstalledModel, describe, installed
 from mlx_run.app.library.resolve import ResolvedModel, resolve
-from mlx_run.app.library.stores import find_stored
-from mlx_run.app.server.work.settings import ServerSettings
+from mlx_run.app.library.stores import StoredModel, find_stored
+from mlx_run.app.server.work.settings import KEEPER, ServerSettings
 from mlx_run.errors import Error, MemoryLimitError, ModelNotFoundError
 from mlx_run.progress import Progress
 
+PATH_LIKE = re.compile(r"^\s*[/.~]|\.\./|\\|\0|://|\.(gguf|safetensors|bin)\s*$", re.IGNORECASE)
 
+
+@dataclass(frozen=True)
 class Target(ResolvedModel):
     """A model on this machine. Two names for the same files are the same target."""
+
+    keywords: tuple[tuple[str, Any], ...] = ()
+    """How to load it, where that is not the server's choice."""
+
+    @property
+    def files(self) -> tuple[object, ...]:
+        return os.path.realpath(self.path), self.manifest, self.draft_model
 
     def without_paths(self, message: str) -> str:
         """Clients are not told where files are."""
@@ -26,27 +43,46 @@ class Target(ResolvedModel):
         return message
 
 
+@dataclass
+class _Held:
+    model: Model
+    stamp: list[int]
+    """Of its files when they were read."""
+    idle_seconds: float
+    last_used: float = field(default_factory=time.monotonic)
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self.last_used + self.idle_seconds - time.monotonic(), 0)
+
+
 class ModelPool:
-    """`known`, `find`, `names` and `loaded` are for any thread. The rest is the worker's."""
+    """The methods down to `dismiss` are for any thread. The rest are the worker's."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self.main: Target | None = None
         """The model that the server was started with."""
         self._settings = settings
         self._pinned = launched()  # the other ranks hold the rest of the main model, and can load no other
-        self._models: dict[Target, Model] = {}
-        self._last_used: dict[Target, float] = {}
+        self._idle_seconds = math.inf if self._pinned else settings.idle_seconds or math.inf
+        self._models: dict[Target, _Held] = {}
         self._found: dict[str, Target] = {}
         self._blocked: tuple[Target, set[Target]] | None = None
 
     def loaded(self) -> list[str]:
         return [target.name for target in list(self._models)]
 
-    def names(self, models: list[InstalledModel] | None = None) -> list[str]:
-        """Every name that a request can use. Reads the disk, unless given the installed models."""
-        found = [] if self._pinned else installed() if models is None else models
-        others = [model.name for model in found if model.problem is None]
-        return list(dict.fromkeys([self.main.name, *others] if self.main else others))
+    def served(self, found: list[InstalledModel] | None = None) -> list[InstalledModel]:
+        """Every model that a request can name, with the context that it gets. `found` saves reading the disk."""
+        limit, models = self._settings.context, {}
+        if main := self.main:
+            [model] = describe([StoredModel(main.name, main.path, "", manifest=main.manifest)])
+            models[main.name] = replace(model, default_context=limit or model.default_context)
+        for model in [] if self._pinned else installed() if found is None else found:
+            if model.problem is None:
+                context = min(model.default_context, limit or model.default_context)
+                models.setdefault(model.name, replace(model, default_context=context))
+        return list(models.values())
 
     def known(self, name: str | None) -> Target | None:
         """What a name leads to, if that is known without reading the disk."""
@@ -60,6 +96,8 @@ class ModelPool:
         if not name:
             return _default_target()
         model = find_stored(name)
+        if model is None and self.main and not PATH_LIKE.search(name):
+            return self.main  # clients send names of their own, such as gpt-4o
         target = Target.of(model) if model else None
         if target is None or (self._pinned and target != self.main):
             raise ModelNotFoundError(
@@ -68,10 +106,55 @@ class ModelPool:
         self._found[name.casefold()] = target
         return target
 
+    def offer(self, wanted: Target, keywords: Mapping[str, Any], *, keep: bool) -> Target | None:
+        """What would answer as `load(wanted, **keywords)` does, of the models that are loaded or may be."""
+        candidates = [*list(self._models), *filter(None, [self.main])]
+        if self._settings.role != KEEPER:
+            with suppress(Error):
+                candidates.append(self.find(wanted.name))
+        elif keep:
+            candidates.append(replace(wanted, keywords=tuple(keywords.items())))
+        for target in candidates:
+            if target.files == wanted.files and _suits(self._keywords(target), keywords):
+                if (held := self._models.get(target)) and held.stamp != files_stamp(target.path):
+                    self.dismiss([os.path.realpath(target.path)])
+                    return None
+                return target
+        return None
+
+    def has(self, target: Target) -> bool:
+        return target in self._models
+
+    def listing(self, busy: set[Target]) -> list[dict[str, Any]]:
+        def entry(target: Target, held: _Held) -> dict[str, Any]:
+            seconds = held.idle_seconds if target in busy else held.seconds_left
+            return {
+                "name": target.name,
+                "path": os.path.realpath(target.path),
+                "memory_bytes": held.model.weight_bytes + held.model.cache_bytes,
+                "busy": target in busy,
+                "pinned": self._pinned,
+                "seconds_left": None if seconds == math.inf else seconds,
+            }
+
+        return [entry(*each) for each in list(self._models.items())]
+
+    def keep(self, target: Target, seconds: float) -> None:
+        if seconds:
+            self._models[target].idle_seconds = max(seconds, self._idle_seconds)
+
+    def dismiss(self, paths: list[str]) -> None:
+        """They are unloaded as soon as they are not busy."""
+        for target, held in list(self._models.items()):
+            if os.path.realpath(target.path) in paths and not self._pinned:
+                held.idle_seconds = 0
+
     def load_main(self, progress: Progress) -> None:
         if self._settings.model is None and not self._pinned:
             return
         resolved = resolve(self._settings.model, progress=progress)
+        if draft := self._settings.draft_model:  # by its path, as commands name theirs
+            self._settings = replace(self._settings, draft_model=str(resolve(draft, progress=progress).path))
         self.main = Target(**vars(resolved))
         self._load(self.main, progress)
 
@@ -94,55 +177,53 @@ class ModelPool:
         return self.use(target)
 
     def use(self, target: Target) -> Model:
-        self._last_used[target] = time.monotonic()
-        return self._models[target]
+        self._models[target].last_used = time.monotonic()
+        return self._models[target].model
 
     def make_room(self, busy: set[Target]) -> bool:
         """Unloads the least recently used model that is not busy, if there is one."""
-        idle = [target for target in self._models if target not in busy]
-        if idle:
-            self._unload(min(idle, key=self._last_used.__getitem__))
+        if idle := self._idle(busy):
+            self._unload(min(idle, key=lambda target: idle[target].last_used))
         return bool(idle)
 
     def unload_idle(self, busy: set[Target]) -> None:
-        for target, seconds in self._seconds_left().items():
-            if seconds == 0 and target not in busy:
+        for target, held in self._idle(busy).items():
+            if not held.seconds_left:
                 self._unload(target)
 
     def seconds_until_idle(self, busy: set[Target]) -> float | None:
-        return min((seconds for target, seconds in self._seconds_left().items() if target not in busy), default=None)
+        seconds = min((held.seconds_left for held in self._idle(busy).values()), default=math.inf)
+        return None if seconds == math.inf else seconds
 
     def close(self) -> None:
-        while self._models:
-            self._models.popitem()[1].close()
+        for target in list(self._models):
+            self._unload(target)
 
-    def _seconds_left(self) -> dict[Target, float]:
-        if self._pinned or not self._settings.idle_seconds:
-            return {}
-        oldest = time.monotonic() - self._settings.idle_seconds
-        return {target: max(used - oldest, 0) for target, used in self._last_used.items()}
+    def _idle(self, busy: set[Target]) -> dict[Target, _Held]:
+        return {target: held for target, held in self._models.items() if target not in busy}
+
+    def _keywords(self, target: Target) -> dict[str, Any]:
+        keywords = self._settings.keywords()
+        if target.keywords or target == self.main:
+            return dict(target.keywords) or keywords
+        return {name: keywords[name] for name in ("dtype", "context")}
 
     def _load(self, target: Target, progress: Progress) -> None:
-        settings = self._settings
-        if target == self.main:
-            model = load(
-                target,
-                settings.dtype,
-                context=settings.context,
-                quantize=settings.quantize,
-                force=settings.force,
-                progress=progress,
-            )
-        else:
-            model = load(target, settings.dtype, progress=progress)
-            model.context_length = min(model.context_length, settings.context or model.context_length)
-        model.name = target.name
-        self._models[target] = model
-        self.use(target)
+        keywords, stamp = self._keywords(target), files_stamp(target.path)
+        most = None if target.keywords or target == self.main else keywords.pop("context")
+        model = load(target, **keywords, progress=progress)
+        model.name, model.context_length = target.name, min(model.context_length, most or model.context_length)
+        self._models[target] = _Held(model, stamp, self._idle_seconds)
 
     def _unload(self, target: Target) -> None:
-        del self._last_used[target]
-        self._models.pop(target).close()
+        self._models.pop(target).model.close()
+
+
+def _suits(ours: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+    """A smaller context only limits a reply. A draft model, or a skipped check of memory, does not change one."""
+    context, same = ours.get("context"), [name for name in wanted if wanted[name] or name in ("dtype", "quantize")]
+    is_roomy = not context or 0 < (wanted["context"] or 0) <= context
+    return is_roomy and all(ours.get(name) == wanted[name] for name in same if name != "context")
 
 
 def _default_target() -> Target:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 
@@ -18,25 +18,17 @@ Work = Callable[[Model], Stream | None]
 """Runs on a helper thread, since a prompt or a schema can take long to prepare. The worker then drives its stream."""
 
 
-def joined(pieces: Sequence[Piece]) -> Piece:
-    return Piece(
-        text="".join(piece.text for piece in pieces),
-        reasoning="".join(piece.reasoning for piece in pieces),
-        tool_calls=tuple(call for piece in pieces for call in piece.tool_calls),
-        tokens=tuple(token for piece in pieces for token in piece.tokens),
-        logprobs=tuple(logprob for piece in pieces for logprob in piece.logprobs),
-    )
-
-
 class Ticket:
     """An asynchronous iterator over a reply. Each piece joins all that is new since the one before."""
 
     tokenizer: Tokenizer
     context_length: int
 
-    def __init__(self, target: Target, work: Work, changed: asyncio.Event, *, live: bool, progress: Progress) -> None:
+    def __init__(
+        self, target: Target, work: Work, changed: asyncio.Event, *, live: bool, is_own: bool, progress: Progress
+    ) -> None:
         self.target = target
-        self.work = work
+        self.work, self.is_own = work, is_own
         self.changed = changed
         """Set when there is news. The tickets of one request share it."""
         self.progress = progress
@@ -49,10 +41,6 @@ class Ticket:
         self._stream: Stream | None = None
         self._pieces: deque[Piece] = deque()
         self._loop = asyncio.get_running_loop()
-
-    @property
-    def model_name(self) -> str:
-        return self.target.name
 
     def cancel(self) -> None:
         """Stops the work, from any thread. Iteration then ends as usual."""
@@ -68,7 +56,7 @@ class Ticket:
 
     def take(self) -> Piece | None:
         """All that is new. Read `finished` first: the last pieces arrive before it is set."""
-        return joined([self._pieces.popleft() for _ in range(len(self._pieces))]) if self._pieces else None
+        return Piece.joined([self._pieces.popleft() for _ in range(len(self._pieces))]) if self._pieces else None
 
     async def __aiter__(self) -> AsyncIterator[Piece]:
         while True:

@@ -4,6 +4,8 @@ import asyncio
 import copy
 import logging
 import queue
+import signal
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -27,11 +29,10 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
-    """`run` is the thread's whole life, and `stop` is for anyone. The other methods are for the event loop."""
+    """`run` is the thread's whole life, and `stop` and `wake` are for anyone. The rest is for event loops."""
 
     def __init__(self, settings: ServerSettings) -> None:
-        self.pool = ModelPool(settings)
-        self._parallel = settings.parallel
+        self.settings, self.pool = settings, ModelPool(settings)
         self._capacity = settings.parallel + settings.queue
         self._tickets: set[Ticket] = set()
         self._helpers = ThreadPoolExecutor(settings.parallel, "opening")
@@ -47,18 +48,28 @@ class Worker:
         """Those being answered and those that wait. A finished reply holds no place, whether or not it is read."""
         return sum(not (ticket.finished or ticket.cancelled) for ticket in list(self._tickets))
 
+    def wanted(self) -> set[Target]:
+        return {ticket.target for ticket in list(self._tickets) if not ticket.finished}
+
     @contextmanager
     def submit(
-        self, target: Target, works: Sequence[Work], *, live: bool = True, progress: Progress = silent
+        self,
+        target: Target,
+        works: Sequence[Work],
+        *,
+        live: bool = True,
+        is_own: bool = False,
+        progress: Progress = silent,
     ) -> Iterator[list[Ticket]]:
         """Queues a request's replies. Each waits for a turn, and for the model, which `progress` follows.
 
         Leaving cancels them. Unless `live` is set, the pieces may all come at the end.
+        One of the user's own commands, which `is_own` marks, is never turned away, and may be told of paths.
         """
-        if self.requests >= self._capacity:
+        if not is_own and self.requests >= self._capacity:
             raise BusyError(f"The server is busy with {self.requests} requests. Try again in a moment.")
         changed = asyncio.Event()
-        tickets = [Ticket(target, work, changed, live=live, progress=progress) for work in works]
+        tickets = [Ticket(target, work, changed, live=live, is_own=is_own, progress=progress) for work in works]
         self._tickets.update(tickets)
         try:
             for ticket in tickets:
@@ -98,6 +109,9 @@ class Worker:
 
     def stop(self) -> None:
         self._stopping = True
+        self.wake()
+
+    def wake(self) -> None:
         self._inbox.put(None)
 
     def run(self, on_ready: Callable[[], None]) -> None:
@@ -138,7 +152,7 @@ class Worker:
 
     def _admit(self) -> None:
         """Starts waiting jobs strictly in order, so that one whose model needs room is not starved."""
-        while self._waiting and len(self._running) < self._parallel:
+        while self._waiting and len(self._running) < self.settings.parallel:
             job = self._waiting[0]
             with _failing([job]):
                 model = self.pool.acquire(job.target, self._busy(), job.progress)
@@ -150,7 +164,7 @@ class Worker:
 
     def _open(self, job: Ticket, model: Model) -> None:
         job.opening = self._helpers.submit(job.work, model)
-        job.opening.add_done_callback(lambda _: self._inbox.put(None))
+        job.opening.add_done_callback(lambda _: self.wake())
 
     def _opened(self) -> list[Ticket]:
         for job in self._running:
@@ -183,6 +197,13 @@ class Worker:
             self._open(job, self.pool.use(job.target))
 
 
+def end_on_signals() -> None:
+    """Ends as after Ctrl-C, so that open requests are told, replies are saved and the port is freed."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as nohup has it
+            signal.signal(number, lambda *_: sys.exit(0))
+
+
 @contextmanager
 def _failing(jobs: Sequence[Ticket]) -> Iterator[None]:
     """Ends these jobs with whatever goes wrong inside, and carries on."""
@@ -193,7 +214,7 @@ def _failing(jobs: Sequence[Ticket]) -> Iterator[None]:
     except Error as error:
         for job in jobs:
             own = copy.copy(error)  # without the traceback, which would keep the model's arrays alive
-            own.args = (job.target.without_paths(str(error)),)
+            own.args = (str(error) if job.is_own else job.target.without_paths(str(error)),)
             job.finish(own)
     except BaseException:  # a panic in a Rust library is no Exception
         log.exception("A request failed")

@@ -55,7 +55,8 @@ def test_a_pipe_never_starts_a_chat():
     ],
 )
 def test_a_mistyped_command_starts_no_download(refused, hub, monkeypatch, typed, meant):
-    monkeypatch.setattr("mlx_run.app.cli.dispatch.has_keyboard", lambda: True)
+    for module in ("dispatch", "plain"):
+        monkeypatch.setattr(f"mlx_run.app.cli.{module}.has_keyboard", lambda: True)
     assert f"try `mlx-run {meant}" in refused(*typed.split())
     assert not hub.requests
 

@@ -56,7 +56,7 @@ def test_a_header_is_read_again_only_when_its_file_changes(cli, machine, gguf, m
     file = write(machine / ".lmstudio/models/a/b/m-F16.gguf", b"GGUF")
     assert listed(cli)["a/b:F16"]["problem"]
     shutil.copy(gguf, file)
-    monkeypatch.setattr("mlx_run.app.library.installed._code_stamp", lambda: 1)
+    monkeypatch.setattr("mlx_run.app.library.installed.code_stamp", lambda: 1)
     assert listed(cli)["a/b:F16"]["fits"]
     monkeypatch.delattr("mlx_run.app.library.summary.summarise")
     monkeypatch.setattr("mlx_run.app.library.installed.memory_limit", lambda: 1000)

@@ -5,18 +5,21 @@ import openai
 import pytest
 from support.hub import empty_machine
 from support.scripted import Script
-from support.server import client_for, running_server
+from support.server import client_for, running_server, wait_until
 from support.tiny import write_tiny
 
 import mlx_run
+from mlx_run.app.server.web.log import log
 
 # Unlike the tiny models' own template, this shows all that a message carries.
 TEMPLATE = (
-    "{% if tools %}tools: {{ tools | map(attribute='function.name') | join(',') }}\n{% endif %}"
+    "{% if tools %}tools: {{ tools | map(attribute='function.name') | join(',') }}\n"
+    "{{ tools | map(attribute='function.description') | join }}{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}{{ ' ' + m.tool_call_id if m.tool_call_id }}\n"
-    "{{ '(' + m.reasoning_content + ')' if m.reasoning_content }}{{ m.content }}"
+    "{{ '<think>' + m.reasoning_content + '</think>' if m.reasoning_content }}{{ m.content }}"
     "{% for c in m.tool_calls or [] %}[{{ c.function.name }} {{ c.function.arguments | tojson }}]{% endfor %}"
-    "<|im_end|>\n{% endfor %}<|im_start|>assistant\n{{ '<think>' if enable_thinking }}"
+    "<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think>' if enable_thinking }}{% endif %}"
 )
 
 
@@ -51,6 +54,21 @@ def script(monkeypatch, tmp_path_factory):
     script = Script(monkeypatch, tmp_path_factory.mktemp("script"))
     yield script
     script.gate.set()
+
+
+@pytest.fixture
+def logged(caplog):
+    """The request log's lines, once there are so many."""
+    caplog.set_level("INFO", log.name)
+
+    def lines(count=0):
+        def so_far():
+            return [record.getMessage() for record in caplog.records if record.name == log.name]
+
+        wait_until(lambda: len(so_far()) >= count)
+        return so_far()
+
+    return lines
 
 
 @pytest.fixture(scope="module")

@@ -61,6 +61,7 @@ def test_reply_and_usage_are_the_python_apis(chat, reference):
         ({}, "alpha beta gamma ď🙂\u2028" * 5, "stop"),
         ({"stop": "beta gamma"}, "alpha ", "stop"),
         ({"stop": ["zzz", "gamma"]}, "alpha beta ", "stop"),
+        ({"max_tokens": -1}, "alpha beta gamma ď🙂\u2028" * 5, "stop"),
         ({"max_tokens": 3}, "alp", "length"),
         ({"max_completion_tokens": 4}, "alph", "length"),
     ],
@@ -69,6 +70,13 @@ def test_endings(chat, script, options, text, reason):
     script.say("alpha beta gamma ď🙂\u2028" * 5)
     choice = chat(**options).choices[0]
     assert (choice.message.content, choice.finish_reason) == (text, reason)
+
+
+def test_several_choices_differ_and_repeat_with_a_seed(chat, reference):
+    completion = chat(n=3, seed=5, max_tokens=9, extra_body={"ignore_eos": True})
+    expected = [reference.chat(HELLO, seed=seed, max_tokens=9, ignore_eos=True) for seed in (5, 6, 7)]
+    assert [choice.message.content for choice in completion.choices] == [reply.text for reply in expected]
+    assert (completion.usage.prompt_tokens, completion.usage.completion_tokens) == (expected[0].stats.prompt_tokens, 27)
 
 
 def test_stream_has_openais_framing(http, script):
@@ -96,7 +104,8 @@ def test_roles_parts_and_calls_reach_the_template(chat, script):
     chat(messages, tools=TOOLS)
     assert script.prompts == [
         "tools: weather,now\n<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nOne\nTwo<|im_end|>\n"
-        '<|im_start|>assistant\n(Hm)[weather {"city": "Oslo"}]<|im_end|>\n<|im_start|>tool c1\nRain<|im_end|>\n'
+        "<|im_start|>assistant\n<think>Hm</think>"
+        '[weather {"city": "Oslo"}]<|im_end|>\n<|im_start|>tool c1\nRain<|im_end|>\n'
         "<|im_start|>assistant\n"
     ]
 
@@ -148,7 +157,8 @@ def test_a_random_model_can_be_made_to_call(chat, choice):
     tools = [openai.pydantic_function_tool(Place), openai.pydantic_function_tool(Trip)]
     names = set()
     for seed in range(6):
-        completion = chat(tools=tools, tool_choice=choice, seed=seed, temperature=5, extra_body={"min_p": 0})
+        options = {"seed": seed, "temperature": 5, "parallel_tool_calls": False, "extra_body": {"min_p": 0}}
+        completion = chat(tools=tools, tool_choice=choice, reasoning_effort="none", **options)
         [(name, arguments)] = calls_of(completion)
         {"Place": Place, "Trip": Trip}[name].model_validate(arguments)
         assert completion.choices[0].finish_reason == "tool_calls"
@@ -157,9 +167,10 @@ def test_a_random_model_can_be_made_to_call(chat, choice):
     assert names == ({"Place", "Trip"} if choice == "required" else {"Trip"})
 
 
-def test_a_required_call_that_is_cut_short_is_text(chat):
+def test_a_required_call_that_is_cut_short_is_text(chat, script):
+    script.say("[weather {}]")
     choice = chat(tools=TOOLS, tool_choice="required", max_tokens=4).choices[0]
-    assert (choice.message.content[0], choice.finish_reason) == ("{", "length")
+    assert (choice.message.content, choice.finish_reason) == ("[wea", "length")
 
 
 def test_json_schema(gpt):
@@ -168,7 +179,7 @@ def test_json_schema(gpt):
 
 
 def test_json_object(chat, script):
-    script.say('x"a": 1}x')
+    script.say('{"a": 1}x')
     assert json.loads(chat(response_format={"type": "json_object"}).choices[0].message.content) == {"a": 1}
 
 

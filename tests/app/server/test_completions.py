@@ -15,6 +15,28 @@ def test_every_form_of_one_prompt(gpt, reference, shape):
     assert completion.usage.prompt_tokens == len(ids)
 
 
+def test_several_prompts_are_answered_in_order(gpt, reference):
+    choices = gpt.completions.create(model="tiny", prompt=["a", "b"], n=2, max_tokens=6, seed=1).choices
+    expected = [reference.generate(prompt, max_tokens=6, seed=seed).text for prompt in "ab" for seed in (1, 2)]
+    assert [(choice.index, choice.text) for choice in choices] == list(enumerate(expected))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_echo_scores_the_prompt(http, reference, stream, max_tokens):
+    ids = reference.tokenizer.encode_prompt("Once upon")
+    body = {"prompt": "Once upon", "echo": True, "logprobs": 1, "max_tokens": max_tokens, "temperature": 0}
+    response = http.post("/v1/completions", json=body | {"stream": stream})
+    choices = [each["choices"][0] for each in (events(response) if stream else [response.json()])]
+    reply = reference.generate(ids, max_tokens=max_tokens, temperature=0)
+    assert "".join(choice["text"] for choice in choices) == "Once upon" + reply.text
+    logits = reference.logits(ids + reply.tokens)
+    rows = (logits - logits.logsumexp(-1, keepdims=True)).tolist()
+    first, *scores = [score for choice in choices for score in choice["logprobs"]["token_logprobs"]]
+    assert first is None
+    assert scores == pytest.approx([rows[at][token] for at, token in enumerate(ids[1:] + reply.tokens)], abs=1e-3)
+
+
 def test_suffix_fills_in_the_middle(gpt, script):
     script.say("b")
     choice = gpt.completions.create(model="tiny", prompt="a", suffix="c").choices[0]
@@ -78,3 +100,35 @@ def test_infill_probabilities_and_tokens(http, script):
 def test_infill_errors_have_llama_cpps_shape(http):
     error = http.post("/infill", json={"input_prefix": "x" * 3000, "input_suffix": ""}).json()["error"]
     assert (error["code"], error["type"]) == (400, "exceed_context_size_error")
+
+
+GAP = {"input_prefix": "if a:\n", "prompt": "    ", "input_suffix": "\n"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("options", "content", "stop_type"),
+    [
+        ({"n_indent": 4}, "b\n      c\n\t\t\t\td\n  ", "limit"),
+        ({"n_indent": 2, "t_max_predict_ms": 1e9}, "b\n      c\n\t\t\t\td\n  e\n", "eos"),
+        ({"t_max_predict_ms": 1e-9}, "b\n", "limit"),
+    ],
+)
+def test_infill_ends_at_a_lesser_indent_or_at_a_late_line(http, script, stream, options, content, stop_type):
+    script.say("b\n      c\n\t\t\t\td\n  e\n")
+    response = http.post("/infill", json=GAP | options | {"stream": stream})
+    parts = events(response) if stream else [response.json()]
+    assert ("".join(part["content"] for part in parts), parts[-1]["stop_type"]) == (content, stop_type)
+
+
+def test_llama_vims_warm_up_is_read_ahead_and_old_snippets_give_way(http, script):
+    script.say("b")
+    extra = {"input_extra": [{"text": letter * 700, "filename": "a", "time": [1, 2]} for letter in "pqrs"]}
+    warm_up = {"input_prefix": "", "input_suffix": "", "n_predict": 0, "samplers": [], "response_fields": [""]}
+    assert http.post("/infill", json=warm_up | extra).json() == {}
+    fields = ["content", "truncated", "tokens_cached", "timings/prompt_n", "timings/predicted_per_token_ms"]
+    answer = http.post("/infill", json=GAP | extra | {"response_fields": fields}).json()
+    assert list(answer) == fields
+    assert (answer["content"], answer["truncated"]) == ("b", True)
+    assert answer["tokens_cached"] > 1400 and answer["timings/prompt_n"] < 20
+    assert script.prompts[-1].startswith("<fim_prefix>rr")

@@ -116,7 +116,7 @@ def test_any_other_address_needs_a_key(monkeypatch, host, key):
 def test_another_address_answers_to_its_own_names_with_the_key(machine):
     def status(settings, host, headers):
         async def get():
-            transport = httpx.ASGITransport(create_app(Worker(settings), settings))
+            transport = httpx.ASGITransport(create_app(Worker(settings)))
             async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
                 return (await client.get("/v1/models", headers={"Host": host, **headers})).status_code
 
@@ -127,3 +127,32 @@ def test_another_address_answers_to_its_own_names_with_the_key(machine):
         assert (status(exposed, host, bearer("sesame")), status(exposed, host, {})) == (200, 401)
     assert status(exposed, "foreign.test", bearer("sesame")) == 403
     assert status(replace(exposed, host="127.0.0.1"), "192.0.2.1", bearer("sesame")) == 403
+
+
+def test_a_named_origin_and_host_may_use_the_apis_and_no_more(tiny):
+    friend, other = {"Origin": "https://app.test", "Sec-Fetch-Site": "cross-site"}, {"Origin": "https://other.test"}
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    settings = {"origins": ["https://App.test:443/"], "hosts": ["Proxy.test"], "api_key": "sesame"}
+    with running_server(tiny, **settings) as server, client_for(server) as http:
+
+        def post(headers):
+            response = http.post("/v1/completions", json=BODY, headers=headers)
+            return response.status_code, response.headers.get("access-control-allow-origin")
+
+        preflights = [http.options("/v1/completions", headers=page | asking).status_code for page in (friend, other)]
+        assert preflights == [200, 400]
+        assert post(friend) == (401, "https://app.test")
+        assert post(friend | bearer("sesame")) == (200, "https://app.test")
+        assert post(other | bearer("sesame")) == (403, None)
+        assert [post({"Host": host} | bearer("sesame"))[0] for host in ("proxy.test:81", "other.test")] == [200, 403]
+        assert http.get("/app/conversations", headers=friend | bearer(page_secret())).status_code == 403
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [*({"origins": [each]} for each in ("*", "null", "app.test", "https://app.test/a")), {"hosts": ["*"]}],
+    ids=str,
+)
+def test_only_what_is_named_can_be_allowed(wrong):
+    with pytest.raises(InputError, match="--allow-"):
+        serve(ServerSettings(port=0, **wrong), print)

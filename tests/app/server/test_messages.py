@@ -71,7 +71,8 @@ def test_a_round_of_thinking_and_tool_use(ask, script):
     ]
     ask([*HELLO, {"role": "assistant", "content": message.content}, {"role": "user", "content": results}], tools=TOOLS)
     assert script.prompts[-1].endswith(
-        '<|im_start|>assistant\n(Hm)Looking.[weather {"city": "Oslo"}][weather {"city": "Oslo"}]<|im_end|>\n'
+        "<|im_start|>assistant\n<think>Hm</think>"
+        'Looking.[weather {"city": "Oslo"}][weather {"city": "Oslo"}]<|im_end|>\n'
         f"<|im_start|>tool {first.id}\nRain<|im_end|>\n<|im_start|>tool {second.id}\nError: Lost<|im_end|>\n"
         "<|im_start|>user\nWell?<|im_end|>\n<|im_start|>assistant\n"
     )
@@ -88,7 +89,7 @@ def test_each_block_is_opened_and_closed_once(http, script):
 
 @pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "weather"}])
 def test_a_required_call(ask, choice):
-    [block] = ask(tools=TOOLS, tool_choice=choice).content
+    [block] = ask(tools=TOOLS, tool_choice=choice | {"disable_parallel_tool_use": True}).content
     assert block.name == "weather"
     assert block.input in ({"city": "Oslo"}, {"city": "Lima"})
 
@@ -108,6 +109,29 @@ def test_overflow_is_refused_but_can_be_counted(ask, claude):
 
 def test_models(claude, machine):
     assert [model.id for model in claude.models.list()] == ["tiny"]
+    assert claude.messages.create(model="claude-haiku-4-5", messages=HELLO, max_tokens=1).model == "tiny"
     with pytest.raises(anthropic.NotFoundError) as caught:
-        claude.messages.create(model="absent", messages=HELLO, max_tokens=1)
+        claude.messages.create(model="./absent", messages=HELLO, max_tokens=1)
     assert caught.value.body["error"]["type"] == "not_found_error"
+
+
+def test_claude_codes_changing_first_block_does_not_reach_the_prompt(ask, script):
+    for checksum in ("1a", "2b"):
+        header = f"x-anthropic-billing-header: cc_version=2.1; cch={checksum};"
+        ask(system=[{"type": "text", "text": text} for text in (header, "Be brief.")], max_tokens=1)
+    ask(system=header, max_tokens=1)
+    ask(system="Be brief.", max_tokens=1)
+    first, second, bare, plain = script.prompts
+    assert first == second == plain
+    assert "system" not in bare
+
+
+def test_an_image_in_a_result_becomes_a_line(ask, script):
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "cGl4ZWxz"}}
+    call = {"type": "tool_use", "id": "t1", "name": "weather", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "t1", "content": [{"type": "text", "text": "Map"}, image]}
+    sealed = {"type": "redacted_thinking", "data": "c2VhbGVk"}
+    ask([*HELLO, {"role": "assistant", "content": [sealed, call]}, {"role": "user", "content": [result]}], max_tokens=1)
+    [prompt] = script.prompts
+    assert "Map\n[" in prompt and "cannot see" in prompt
+    assert "cGl4ZWxz" not in prompt and "c2VhbGVk" not in prompt

@@ -45,6 +45,17 @@ def test_any_installed_model_answers_to_its_name(shelf, tiny):
         assert ask(http, ONE, prompt="x" * 100).json()["error"]["code"] == "context_length_exceeded"
 
 
+def test_the_list_gives_context_tools_and_reasoning(shelf, tiny):
+    (shelf[TWO] / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
+    write_tiny(shelf[ONE], max_position_embeddings=64)
+    with running_server(tiny, context=100) as server, client_for(server) as http:
+        listed = {model["id"]: model for model in http.get("/v1/models").json()["data"]}
+        assert http.get("/v1/models/tiny").json() == listed["tiny"]
+    keys = ("context_length", "supports_tools", "supports_reasoning")
+    facts = [[listed[name][key] for key in keys] for name in ("tiny", ONE, TWO)]
+    assert facts == [[100, True, True], [64, True, False], [100, False, False]]
+
+
 def test_two_names_for_one_model_load_it_once(shelf):
     with running_server(shelf[ONE]) as server, client_for(server) as http:
         assert [ask(http, name).json()["model"] for name in ("one", ONE)] == ["one", ONE]
@@ -59,6 +70,14 @@ def test_a_request_can_name_neither_a_path_nor_a_download(shelf, tiny, monkeypat
             response = ask(http, name)
             assert (response.status_code, response.json()["error"]["code"]) == (404, "model_not_found"), name
         assert server.worker.pool.loaded() == []
+
+
+def test_the_main_model_answers_to_unknown_names_but_not_to_paths(shelf, tiny):
+    with running_server(tiny) as server, client_for(server) as http:
+        assert {ask(http, name).json()["model"] for name in ("gpt-4o", "openai/gpt-4.1", "phi3")} == {"tiny"}
+        for name in (str(shelf[ONE]), "./tiny", "~/a", "lab/../one", "other.GGUF", "hf://lab/absent"):
+            assert ask(http, name).status_code == 404, name
+        assert http.get("/v1/models/gpt-4o").status_code == 404
 
 
 def test_with_no_name_the_users_default_answers(shelf):

@@ -40,7 +40,9 @@ def test_the_command_serves_and_ends_quietly(tmp_path, ending, status):
             _, errors = process.communicate(timeout=60)
         finally:
             process.kill()
-    assert (process.returncode, len(errors.splitlines())) == (status, 1)
+    _, logged = errors.splitlines()
+    assert process.returncode == status
+    assert "POST /v1/completions 503 tiny, 1 prompt tokens" in logged
 
 
 def test_a_port_in_use_is_one_line(taken_port):

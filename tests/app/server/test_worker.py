@@ -179,7 +179,7 @@ def test_both_clients_raise_a_failure_in_mid_stream(gpt, claude, script):
 
 
 def test_logits_that_are_not_finite_are_no_clean_stop(tmp_path):
-    folder = write_tiny(tmp_path / "broken", edit=lambda tensors: tensors["model.norm.weight"].fill(float("nan")))
+    folder = write_tiny(tmp_path / "broken", edit=lambda tensors: tensors["model.norm.weight"].fill(3e38))
     with running_server(folder) as server, client_for(server) as http:
         response = http.post("/v1/completions", json={"prompt": "a"})
     assert response.status_code == 500
