@@ -11,28 +11,33 @@ from mlx_run.archs.ops.specs import AttentionSpec, Span
 SCORE_LIMIT = 1 << 25
 # float16 scores are computed this much too small, and restored inside the softmax, in float32.
 FLOAT16_HEADROOM = 1024
-# Metal fuses these for a prompt only if told to. In float32 their tiles would not fit a threadgroup's memory.
+# For few queries, Metal fuses these sizes of head, with up to so many queries on one key.
+VECTOR_HEADS, VECTOR_QUERIES = (64, 96, 128, 256), 32
+# It fuses these for a prompt only if told to. In float32 their tiles would not fit a threadgroup's memory.
 WIDE_HEADS = (192, 256)
 
 Softmax = Callable[[mx.array, float, mx.array | None, bool], mx.array]
 
 
-def seen_by(span: Span, spec: AttentionSpec) -> tuple[int, int]:
-    """The columns of its cache that a span's queries can see."""
-    start = span.start - span.cache.first
-    return max(0, start + 1 - spec.window) if spec.window else 0, start + span.count
-
-
-def operands(x: mx.array, row: int, span: Span, spec: AttentionSpec) -> tuple[mx.array, mx.array, mx.array]:
-    """Views of a span's queries, keys and values. Strides cost the host a third of what slices do."""
-    (begin, end), entries, size, stride = seen_by(span, spec), span.cache.entries, spec.head_size, x.size // len(x)
-    slot, heads, length = entries.shape[1] * size, spec.kv_heads, end - begin
+def attend_span(
+    x: mx.array, row: int, span: Span, spec: AttentionSpec, sinks: mx.array | None, softmax: Softmax
+) -> mx.array:
+    """`attention` for a span whose entries are stored. Strides cost the host a third of what slices do."""
+    cache, count, size, heads = span.cache, span.count, spec.head_size, spec.kv_heads
+    entries, column, stride = cache.entries, span.start - cache.first, x.size // len(x)
+    begin = max(0, column + 1 - spec.window) if spec.window else 0
+    slot, length = entries.shape[1] * size, column + count - begin
     strides, first_value = (heads * slot, slot, size, 1), begin * size + (0 if spec.latent else heads * slot)
-    return (
-        mx.as_strided(x, (1, spec.heads, span.count, size), (stride, size, stride, 1), row * stride),
-        mx.as_strided(entries, (1, heads, length, size), strides, begin * size),
-        mx.as_strided(entries, (1, heads, length, spec.latent or size), strides, first_value),
-    )
+    queries = mx.as_strided(x, (1, spec.heads, count, size), (stride, size, stride, 1), row * stride)
+    keys = mx.as_strided(entries, (1, heads, length, size), strides, begin * size)
+    values = mx.as_strided(entries, (1, heads, length, spec.latent or size), strides, first_value)
+    if count == 1 and spec.sparsity is None:  # it sees all these keys
+        if spec.latent is None and size in VECTOR_HEADS and spec.heads <= VECTOR_QUERIES * heads:
+            output = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=spec.scale, sinks=sinks)
+            return output.reshape(1, -1)
+        if sinks is None:
+            return _unfused(queries, keys, values, spec.scale, None, softmax).reshape(1, -1)
+    return attention(queries, keys, values, span.start + count, spec, sinks, softmax)
 
 
 def attention(
@@ -76,7 +81,7 @@ def attention(
         )
     else:
         output = _unfused(queries, keys, values, spec.scale, mask, softmax)
-    return (output if count == 1 else output.swapaxes(1, 2)).reshape(count, -1)
+    return output.swapaxes(1, 2).reshape(count, -1)
 
 
 def _unfused(
@@ -98,5 +103,5 @@ def _metal_fuses(spec: AttentionSpec, queries: int, values: mx.array) -> bool:
     if values.shape[-1] != spec.head_size:
         return False
     if queries <= masks.FEW_QUERIES:
-        return spec.head_size in (64, 96, 128, 256) and queries * spec.heads <= 32 * spec.kv_heads
+        return spec.head_size in VECTOR_HEADS and queries * spec.heads <= VECTOR_QUERIES * spec.kv_heads
     return spec.head_size in (64, 72, 80, 96, 128) or (spec.head_size in WIDE_HEADS and values.dtype != mx.float32)

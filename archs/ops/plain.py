@@ -204,12 +204,10 @@ class Ops(Products):
         self, x: mx.array, spans: Sequence[Span], spec: AttentionSpec, sinks: mx.array | None
     ) -> mx.array:
         """`attend`, once the caches hold the pass's entries."""
-        outputs, row = [], 0
-        for span in spans:
-            end = span.start + span.count
-            outputs.append(attention.attention(*attention.operands(x, row, span, spec), end, spec, sinks, self.softmax))
-            row += span.count
-        return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
+        if len(spans) == 1:
+            return attention.attend_span(x, 0, spans[0], spec, sinks, self.softmax)
+        rows = zip(accumulate((span.count for span in spans), initial=0), spans, strict=False)
+        return mx.concatenate([attention.attend_span(x, *each, spec, sinks, self.softmax) for each in rows])
 
     def store(self, entries: mx.array, span: Span) -> mx.array:
         """Write a span's entries [tokens, slots, size], and return all that the cache holds up to its end."""

@@ -4,12 +4,14 @@ A piece is a pure function of arrays, None and tuples of them, of which the firs
 else it reads, such as weights, is recorded as a constant.
 """
 
-import threading
 from collections.abc import Callable
 from functools import partial
+from threading import get_ident
 from typing import Any, TypeVar, cast
 
 import mlx.core as mx
+
+from mlx_run.archs.ops.threads import tidy_at_thread_end
 
 Piece = TypeVar("Piece", bound=Callable[..., Any])
 
@@ -17,27 +19,23 @@ Piece = TypeVar("Piece", bound=Callable[..., Any])
 MOST_TOKENS = 32
 
 
-class _Recordings(threading.local):
-    """MLX files recordings by thread and by the function's address, and a dying function erases only one thread's.
-
-    Any others would keep the weights alive, and be replayed for the next function at that address. So no function is
-    shared between threads.
-    """
-
-    def __init__(self, piece: Callable[..., Any]) -> None:
-        self.replay = mx.compile(partial(piece))
-
-
 def replayed(piece: Piece) -> Piece:
-    """The first call at each count of tokens runs as written: kernels check themselves then, and one-offs cost less."""
-    recordings, met = _Recordings(piece), set()
+    """The first call at each count of tokens runs as written: kernels check themselves then, and one-offs cost less.
 
-    def call(x: mx.array, *more: Any) -> Any:
-        tokens = len(x)
-        if tokens in met:
-            return recordings.replay(x, *more)
-        if tokens <= MOST_TOKENS:
-            met.add(tokens)
-        return piece(x, *more)
+    MLX files recordings by thread and by the function's address, and a dying function erases only one thread's. Any
+    others would keep the weights alive, and be replayed for the next function there. So threads share no function.
+    """
+    recordings: dict[tuple[int, int], Callable[..., Any]] = {}
+
+    def call(*arguments: Any) -> Any:
+        if recording := recordings.get(key := (get_ident(), len(arguments[0]))):
+            return recording(*arguments)
+        if key[1] <= MOST_TOKENS:
+            recordings[key] = mx.compile(partial(record))
+        return piece(*arguments)
+
+    def record(*arguments: Any) -> Any:
+        tidy_at_thread_end()
+        return piece(*arguments)
 
     return cast(Piece, call)

@@ -20,12 +20,13 @@ if (column >= width) {
 float gate = INPUT(PAIRED ? 2 * column : column);
 float up = GATED ? INPUT(PAIRED ? 2 * column + 1 : width + column) : 1.0f;
 float slope = gate;
-if (CLIPPED) {
-  const float most = limit;
-  gate = gate > most ? most : gate;
-  slope = 1.702f * gate;
-  up = (up > most ? most : up < -most ? -most : up) + 1.0f;
-} else if (TANH) {
+#ifdef HAS_LIMIT
+const float most = limit;
+gate = gate > most ? most : gate;
+slope = 1.702f * gate;
+up = (up > most ? most : up < -most ? -most : up) + 1.0f;
+#endif
+if (TANH) {
   // (1 + tanh(z)) / 2 is sigmoid(2z), which cannot give NaN for a large z.
   slope = 1.5957691216f * (gate + 0.044715f * gate * gate * gate);
 }

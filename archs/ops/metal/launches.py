@@ -61,7 +61,7 @@ def norm(dtype: mx.Dtype, x: mx.array, norm: Norm) -> Launch:
 
 def add_norm(dtype: mx.Dtype, stream: mx.array, branch: Branch, then: Norm) -> Launch | None:
     launch, (values, bias, scale, first, gain) = norm(dtype, stream, then), branch
-    launch.inputs.update(branch=values, branch_bias=bias, branch_scale=float(scale), gain=gain)
+    launch.inputs.update(branch=values, branch_bias=bias, branch_scale=None if scale == 1 else float(scale), gain=gain)
     if first is not None:
         if first.bias is not None:
             return None
@@ -77,9 +77,14 @@ def activate(x: mx.array, activation: Activation, bias: mx.array | None, experts
     threads = threads_for(width, THREADS)
     return Launch(
         "archs/ops/metal/activate",
-        {"x": x, "shift": bias, "experts": None if bias is None else experts, "limit": float(activation.limit)},
+        {
+            "x": x,
+            "shift": bias,
+            "experts": None if bias is None else experts,
+            "limit": float(activation.limit) if "CLIPPED" in traits else None,
+        },
         {"activated": ((*leading, width), x.dtype)},
-        (("T", x.dtype), *((trait, trait in traits) for trait in ("GATED", "PAIRED", "CLIPPED", "TANH"))),
+        (("T", x.dtype), *((trait, trait in traits) for trait in ("GATED", "PAIRED", "TANH"))),
         threads,
         (-(-width // threads), x.size // inputs),
     )

@@ -39,7 +39,10 @@ UNROLL for (uint i = 0; i < HELD; i++) {
 #ifdef HAS_BRANCH_WEIGHT
     held[i] *= branch_inverse * float(branch_weight[column]);
 #endif
-    value += held[i] * branch_scale;
+#ifdef HAS_BRANCH_SCALE
+    held[i] *= branch_scale;
+#endif
+    value += held[i];
 #ifdef HAS_GAIN
     value *= float(gain[0]);
 #endif

@@ -50,7 +50,13 @@ def norm(x: mx.array, norm: Norm) -> Iterator[tuple[mx.array, Norm]]:
 def add_norm(stream: mx.array, branch: Branch, norm: Norm) -> Iterator[tuple[mx.array, Branch, Norm]]:
     made = _Maker()
     first = branch.norm and made.norm_like(branch.norm)
-    added = Branch(made.rows_like(branch.values), made.maybe(branch.bias), 0.75, first, made.maybe(branch.gain))
+    added = Branch(
+        made.rows_like(branch.values),
+        made.maybe(branch.bias),
+        1 if branch.scale == 1 else 0.75,
+        first,
+        made.maybe(branch.gain),
+    )
     yield made.rows_like(stream) + 0.5, added, made.norm_like(norm)
 
 
