@@ -9,7 +9,8 @@ from typing import Any, TypeVar, cast
 import mlx.core as mx
 
 from mlx_run.archs.layers.cache import LayerStates, States
-from mlx_run.archs.layers.layer import DraftHead, Layer, LayerInputs, Parts, normed
+from mlx_run.archs.layers.layer import DraftHead, Layer, Parts, normed
+from mlx_run.archs.layers.layer_inputs import LayerInputs
 from mlx_run.archs.layers.mlp import Linear
 from mlx_run.archs.layers.rope import positions
 from mlx_run.archs.network import Predictor, Segment
@@ -57,11 +58,13 @@ class Decoder:
     @property
     def idle_bytes(self) -> int:
         """What decoding one token does not read: the experts that it passes over, and the tables that it looks up."""
-        idle = sum(layer.idle_bytes for layer in self.layers) + (
-            self.layer_inputs.idle_bytes if self.layer_inputs else 0
-        )
-        tables = [self.position_table, None if self.embedding.codes is self.head.weights[0].codes else self.embedding]
-        return idle + sum(table.nbytes for table in tables if table)
+        is_tied = self.embedding.codes is self.head.weights[0].codes
+        tables = [
+            self.position_table,
+            self.layer_inputs and self.layer_inputs.table,
+            None if is_tied else self.embedding,
+        ]
+        return sum(layer.idle_bytes for layer in self.layers) + sum(table.nbytes for table in tables if table)
 
     def stage(self, layers: range) -> "Decoder":
         return replace(self, own=slice(layers.start, layers.stop))

@@ -4,7 +4,7 @@ from collections import Counter
 
 from mlx_run.app.convert.parameters import Parameters
 from mlx_run.archs.load.blueprint import FORMAT, FORMAT_KEY, Blueprint
-from mlx_run.archs.load.settings import Values
+from mlx_run.archs.load.values import Values
 from mlx_run.archs.ops.devices import dtype_name
 from mlx_run.quant.forms import DENSE
 

@@ -13,19 +13,11 @@ from mlx_run.archs.load import assembly
 from mlx_run.archs.load.assembly import Norms
 from mlx_run.archs.load.attention import attention_spec, head_norms, per_head, rotary_attention, separate_qkv
 from mlx_run.archs.load.binder import Binder, Name
+from mlx_run.archs.load.gguf_keys import gguf_list, gguf_number, gguf_value
 from mlx_run.archs.load.mlp import swiglu, swiglu_parts
 from mlx_run.archs.load.rope_scaling import make_rope
-from mlx_run.archs.load.settings import (
-    MAX_CONTEXT,
-    MAX_HEAD_SIZE,
-    MAX_HEADS,
-    RotaryConfig,
-    Values,
-    gguf_list,
-    gguf_number,
-    gguf_value,
-    setting,
-)
+from mlx_run.archs.load.settings import RotaryConfig
+from mlx_run.archs.load.values import MAX_CONTEXT, MAX_HEAD_SIZE, MAX_HEADS, Values, setting
 from mlx_run.archs.ops.plain import Ops
 from mlx_run.archs.ops.specs import Activation, Branch, Norm
 from mlx_run.quant.files.checkpoint import Checkpoint

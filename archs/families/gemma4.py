@@ -1,6 +1,5 @@
 """Gemma 4: Gemma 3 with wider global heads and, by size, shared keys, inputs for each layer, or experts."""
 
-import math
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -11,30 +10,20 @@ from mlx_run.archs.families import gemma3
 from mlx_run.archs.layers.attention import Attention
 from mlx_run.archs.layers.experts import Experts
 from mlx_run.archs.layers.layer import Layer, Parts
-from mlx_run.archs.layers.mlp import Linear
+from mlx_run.archs.layers.layer_inputs import OwnInput
 from mlx_run.archs.layers.rope import Rope
-from mlx_run.archs.load import assembly
 from mlx_run.archs.load.assembly import Norms
 from mlx_run.archs.load.attention import attention_spec, head_norms, per_head, rotary_attention, separate_qkv
 from mlx_run.archs.load.binder import Binder, Name
 from mlx_run.archs.load.derived import computed
+from mlx_run.archs.load.gguf_keys import gguf_list, gguf_number
+from mlx_run.archs.load.layer_inputs import layer_inputs, own_input
 from mlx_run.archs.load.mlp import expert_parts, experts
 from mlx_run.archs.load.rope_scaling import make_rope
-from mlx_run.archs.load.settings import (
-    MAX_CONTEXT,
-    MAX_EXPERTS,
-    MAX_HEAD_SIZE,
-    MAX_HEADS,
-    MAX_LAYERS,
-    Values,
-    gguf_list,
-    gguf_number,
-    setting,
-)
+from mlx_run.archs.load.values import MAX_CONTEXT, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_HEADS, MAX_LAYERS, Values, setting
 from mlx_run.archs.ops.plain import Ops
 from mlx_run.archs.ops.specs import Branch, Norm, Routing
 from mlx_run.quant.files.checkpoint import Checkpoint
-from mlx_run.quant.packed import Packed
 
 NEVER_TURNS = 1e10
 """GGUF divides the frequencies of the pairs that stand still by more than this."""
@@ -75,7 +64,7 @@ class Settings(gemma3.GemmaSettings):
     def from_json(cls, values: Values) -> Values:
         """Later versions of transformers save the global layers' sizes for each of them."""
         if isinstance(own := values.get("per_layer_config"), dict):
-            first = next(iter(own.values()), {})
+            first: Values = next(iter(own.values()), {})
             cls.require(
                 isinstance(first, dict) and all(each == first for each in own.values()), "the global layers differ"
             )
@@ -103,10 +92,9 @@ class Settings(gemma3.GemmaSettings):
         values, full = super().saved(), self.for_global_layers.rope_scaling or {}
         local = {"rope_type": "default", "rope_theta": values.pop("rope_local_base_freq")}
         del values["rope_scaling"]
-        if (widths := self.widths) == replace(self, intermediate_size=widths[0], use_double_wide_mlp=True).widths:
-            values |= {"intermediate_size": widths[0], "use_double_wide_mlp": True}
-        elif len(set(widths)) == 1:
-            values["intermediate_size"] = widths[0]
+        doubled = replace(self, intermediate_size=self.widths[0], use_double_wide_mlp=True).widths == self.widths
+        if doubled or len(set(self.widths)) == 1:
+            values |= {"intermediate_size": self.widths[0], "use_double_wide_mlp": doubled}
         return values | {
             "rope_parameters": {
                 "sliding_attention": local,
@@ -127,14 +115,6 @@ class Mixture:
     after: Norm
 
 
-@dataclass(frozen=True, eq=False)
-class OwnInput:
-    columns: slice
-    gate: Linear
-    projection: Linear
-    norm: Norm
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Gemma4Layer(gemma3.GemmaLayer):
     mixture: Mixture | None
@@ -151,34 +131,16 @@ class Gemma4Layer(gemma3.GemmaLayer):
             routed = moe.experts(ops, ops.norm(stream, moe.before), ops.norm(stream, moe.router_norm))
             dense = ops.norm(branch.values, moe.after_dense).astype(mx.float32)
             branch = Branch(ops.add_norm(dense, Branch(routed.values, norm=moe.after), self.after_mlp)[1])
-        if (own := self.own_input) and inputs is not None:
+        if self.own_input and inputs is not None:
             stream = ops.add(stream, branch)
-            gated = ops.gate(inputs[:, own.columns], own.gate(ops, stream.astype(ops.activation_dtype)), "gelu_tanh")
-            branch = Branch(own.projection(ops, gated), norm=own.norm)
+            branch = self.own_input(ops, stream, inputs)
         return stream, branch._replace(gain=self.gain)
-
-
-@dataclass(frozen=True, eq=False)
-class Inputs:
-    """Gives [tokens, layers * width]."""
-
-    table: Packed
-    projection: Linear
-    norm: Norm
-
-    @property
-    def idle_bytes(self) -> int:
-        return self.table.nbytes
-
-    def __call__(self, ops: Ops, embedded: mx.array, tokens: mx.array) -> mx.array:
-        projected = self.projection(ops, embedded.astype(ops.activation_dtype))
-        normed = ops.norm(projected.reshape(-1, self.norm.weight.size), self.norm).reshape(projected.shape)
-        return ((normed + ops.lookup(self.table, tokens)) / math.sqrt(2)).astype(ops.activation_dtype)
 
 
 def build(config: Settings, binder: Binder) -> Decoder:
     norm, wide = Norms(config.hidden_size, config.rms_norm_eps), config.for_global_layers
     kinds = {True: (config, config.local_rope), False: (wide, make_rope(wide))}
+    own_width = config.hidden_size_per_layer_input
     sources: dict[bool, Attention] = {}
 
     def layer(index: int, weights: Binder, slides: bool, width: int) -> Layer:
@@ -193,13 +155,13 @@ def build(config: Settings, binder: Binder) -> Decoder:
             after_mixer=after_mixer,
             after_mlp=after_mlp,
             mixture=_mixture(weights, config, norm) if config.enable_moe_block else None,
-            own_input=_own_input(weights, config, norm, index) if config.hidden_size_per_layer_input else None,
+            own_input=own_input(weights, norm, own_width) if own_width else None,
             gain=weights.planner.vector([gain]),
         )
 
     count = config.num_hidden_layers
     layers = list(map(layer, range(count), binder.layers(count), config.slides, config.widths))
-    inputs = _inputs(binder, config) if config.hidden_size_per_layer_input else None
+    inputs = layer_inputs(binder, config, norm, own_width) if own_width else None
     return replace(gemma3.decoder(binder, config, layers, norm), layer_inputs=inputs)
 
 
@@ -231,29 +193,4 @@ def _mixture(binder: Binder, config: Settings, norm: Norms) -> Mixture:
         norm(binder, Name("pre_feedforward_layernorm_2", "pre_ffw_norm_2")),
         replace(experts(binder, "router.proj", routing, stacks), activation=gemma3.GEGLU),
         *(norm(binder, Name(f"post_feedforward_layernorm_{n}", f"post_ffw_norm_{n}")) for n in (1, 2)),
-    )
-
-
-def _own_input(binder: Binder, config: Settings, norm: Norms, index: int) -> OwnInput:
-    hidden, width = config.hidden_size, config.hidden_size_per_layer_input
-    return OwnInput(
-        slice(index * width, (index + 1) * width),
-        assembly.linear(binder, assembly.projection(binder, Name("per_layer_input_gate", "inp_gate"), width, hidden)),
-        assembly.linear(binder, assembly.projection(binder, Name("per_layer_projection", "proj"), hidden, width)),
-        norm(binder, Name("post_per_layer_input_norm", "post_norm")),
-    )
-
-
-def _inputs(binder: Binder, config: Settings) -> Inputs:
-    model, hidden, width = binder.within("model"), config.hidden_size, config.hidden_size_per_layer_input
-
-    def scaled(name: Name, shape: tuple[int, int], factor: float) -> Packed:
-        packed = model.planner.packed(model.bind(name, shape))
-        return replace(packed, factor=packed.factor * factor)
-
-    total = config.num_hidden_layers * width
-    return Inputs(
-        scaled(Name("embed_tokens_per_layer", "per_layer_token_embd"), (config.vocab_size, total), width**0.5),
-        Linear((scaled(Name("per_layer_model_projection", "per_layer_model_proj"), (total, hidden), hidden**-0.5),)),
-        Norms(width, config.rms_norm_eps)(model, Name("per_layer_projection_norm", "per_layer_proj_norm")),
     )

@@ -10,8 +10,9 @@ from mlx_run.archs.load import assembly
 from mlx_run.archs.load.assembly import Norms
 from mlx_run.archs.load.attention import OUTPUT
 from mlx_run.archs.load.binder import Binder, Name
+from mlx_run.archs.load.gguf_keys import gguf_number, tensor_shape
 from mlx_run.archs.load.rope_scaling import make_rope, yarn_magnitude
-from mlx_run.archs.load.settings import MAX_HEAD_SIZE, Values, gguf_number, setting, tensor_shape
+from mlx_run.archs.load.values import MAX_HEAD_SIZE, Values, setting
 from mlx_run.archs.ops.specs import AttentionSpec, Norm
 from mlx_run.quant.files.checkpoint import Checkpoint
 from mlx_run.quant.files.matrices import Matrix, stack

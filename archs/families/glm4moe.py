@@ -12,9 +12,11 @@ from mlx_run.archs.load import assembly
 from mlx_run.archs.load.assembly import Norms
 from mlx_run.archs.load.attention import attention_spec, head_norms, per_head, rotary_attention, separate_qkv
 from mlx_run.archs.load.binder import Binder, Layout, Name
+from mlx_run.archs.load.gguf_keys import gguf_number
 from mlx_run.archs.load.mlp import dense_swiglu, expert_parts, experts, swiglu_parts
 from mlx_run.archs.load.rope_scaling import make_rope
-from mlx_run.archs.load.settings import MAX_EXPERTS, MAX_LAYERS, SwigluConfig, Values, gguf_number, setting
+from mlx_run.archs.load.settings import SwigluConfig
+from mlx_run.archs.load.values import MAX_EXPERTS, MAX_LAYERS, Values, setting
 from mlx_run.archs.ops.specs import Routing
 from mlx_run.quant.files.checkpoint import Checkpoint
 

@@ -15,9 +15,11 @@ from mlx_run.archs.load.assembly import Norms, Projection
 from mlx_run.archs.load.attention import attention_spec, rotary_attention, separate_qkv
 from mlx_run.archs.load.binder import Binder, Layout, Name
 from mlx_run.archs.load.derived import computed, each_transposed
+from mlx_run.archs.load.gguf_keys import tensor_shape
 from mlx_run.archs.load.mlp import experts
 from mlx_run.archs.load.rope_scaling import make_rope
-from mlx_run.archs.load.settings import MAX_CONTEXT, MAX_EXPERTS, SwigluConfig, Values, setting, tensor_shape
+from mlx_run.archs.load.settings import SwigluConfig
+from mlx_run.archs.load.values import MAX_CONTEXT, MAX_EXPERTS, Values, setting
 from mlx_run.archs.ops.specs import Activation, AttentionSpec, Routing
 from mlx_run.quant.files.checkpoint import Checkpoint
 from mlx_run.quant.files.matrices import Matrix

@@ -7,7 +7,7 @@ from mlx_run.archs.families import granite
 from mlx_run.archs.layers.experts import Experts
 from mlx_run.archs.load.binder import Binder
 from mlx_run.archs.load.mlp import expert_parts, experts
-from mlx_run.archs.load.settings import MAX_EXPERTS, setting
+from mlx_run.archs.load.values import MAX_EXPERTS, setting
 from mlx_run.archs.ops.specs import Routing
 
 

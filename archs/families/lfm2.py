@@ -10,9 +10,11 @@ from mlx_run.archs.load import assembly
 from mlx_run.archs.load.assembly import Norms
 from mlx_run.archs.load.attention import attention_spec, head_norms, per_head, rotary_attention, separate_qkv
 from mlx_run.archs.load.binder import Binder, Layout, Name
+from mlx_run.archs.load.gguf_keys import hybrid_layers, tensor_shape
 from mlx_run.archs.load.mlp import swiglu
 from mlx_run.archs.load.rope_scaling import make_rope
-from mlx_run.archs.load.settings import MAX_WIDTH, RotaryConfig, Values, hybrid_layers, setting, tensor_shape
+from mlx_run.archs.load.settings import RotaryConfig
+from mlx_run.archs.load.values import MAX_WIDTH, Values, setting
 from mlx_run.archs.ops.specs import Convolution
 from mlx_run.quant.files.checkpoint import Checkpoint
 

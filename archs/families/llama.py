@@ -14,7 +14,8 @@ from mlx_run.archs.load.attention import attention_spec, rotary_attention, separ
 from mlx_run.archs.load.binder import Binder
 from mlx_run.archs.load.mlp import dense_swiglu
 from mlx_run.archs.load.rope_scaling import make_rope
-from mlx_run.archs.load.settings import MAX_CONTEXT, MAX_LAYERS, SwigluConfig, Values, setting
+from mlx_run.archs.load.settings import SwigluConfig
+from mlx_run.archs.load.values import MAX_CONTEXT, MAX_LAYERS, Values, setting
 from mlx_run.quant.files.checkpoint import Checkpoint
 
 # Mistral 7B v0.1 and its fine-tunes. GGUF drops their window; later Mistrals have none, and another rotary base.

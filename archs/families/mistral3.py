@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from mlx_run.archs.families import llama
-from mlx_run.archs.load.settings import Values, gguf_number
+from mlx_run.archs.load.gguf_keys import gguf_number
+from mlx_run.archs.load.values import Values
 from mlx_run.quant.files.checkpoint import Checkpoint
 
 

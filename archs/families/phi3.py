@@ -8,9 +8,11 @@ from mlx_run.archs.load import assembly
 from mlx_run.archs.load.assembly import Norms
 from mlx_run.archs.load.attention import attention_spec, rotary_attention
 from mlx_run.archs.load.binder import Binder, Name
+from mlx_run.archs.load.gguf_keys import gguf_number
 from mlx_run.archs.load.mlp import swiglu
 from mlx_run.archs.load.rope_scaling import make_rope
-from mlx_run.archs.load.settings import MAX_CONTEXT, SwigluConfig, Values, gguf_number, setting
+from mlx_run.archs.load.settings import SwigluConfig
+from mlx_run.archs.load.values import MAX_CONTEXT, Values, setting
 from mlx_run.quant.files.checkpoint import Checkpoint
 
 QKV = Name("self_attn.qkv_proj", "attn_qkv")

@@ -15,7 +15,8 @@ from mlx_run.archs.load.assembly import Norms
 from mlx_run.archs.load.attention import attention_spec, rotary_attention
 from mlx_run.archs.load.binder import Binder, Name
 from mlx_run.archs.load.rope_scaling import make_rope
-from mlx_run.archs.load.settings import RotaryConfig, Values, renamed, setting
+from mlx_run.archs.load.settings import RotaryConfig
+from mlx_run.archs.load.values import Values, renamed, setting
 from mlx_run.archs.ops.specs import Activation, AttentionSpec, BlockSparsity
 
 FIRST_SPECIAL_TOKEN = 100256

@@ -11,7 +11,8 @@ from mlx_run.archs.load.attention import attention_spec, rotary_attention, separ
 from mlx_run.archs.load.binder import Binder
 from mlx_run.archs.load.mlp import expert_parts, experts
 from mlx_run.archs.load.rope_scaling import make_rope
-from mlx_run.archs.load.settings import MAX_CONTEXT, MAX_EXPERTS, SwigluConfig, Values, setting
+from mlx_run.archs.load.settings import SwigluConfig
+from mlx_run.archs.load.values import MAX_CONTEXT, MAX_EXPERTS, Values, setting
 from mlx_run.archs.ops.specs import Routing
 from mlx_run.quant.files.checkpoint import Checkpoint
 

@@ -10,7 +10,8 @@ from mlx_run.archs.load.attention import attention_spec, rotary_attention, separ
 from mlx_run.archs.load.binder import Binder
 from mlx_run.archs.load.mlp import dense_swiglu
 from mlx_run.archs.load.rope_scaling import make_rope
-from mlx_run.archs.load.settings import SwigluConfig, setting
+from mlx_run.archs.load.settings import SwigluConfig
+from mlx_run.archs.load.values import setting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,17 +17,11 @@ from mlx_run.archs.load.assembly import Norms
 from mlx_run.archs.load.attention import attention_spec, head_norms, per_head, rotary_attention, separate_qkv
 from mlx_run.archs.load.binder import Binder, Layout, Name
 from mlx_run.archs.load.derived import computed
+from mlx_run.archs.load.gguf_keys import gguf_value, hybrid_layers
 from mlx_run.archs.load.mlp import dense_swiglu
 from mlx_run.archs.load.rope_scaling import make_rope
-from mlx_run.archs.load.settings import (
-    MAX_HEAD_SIZE,
-    MAX_HEADS,
-    SwigluConfig,
-    Values,
-    gguf_value,
-    hybrid_layers,
-    setting,
-)
+from mlx_run.archs.load.settings import SwigluConfig
+from mlx_run.archs.load.values import MAX_HEAD_SIZE, MAX_HEADS, Values, setting
 from mlx_run.archs.ops.specs import Convolution, DeltaRule
 from mlx_run.quant.files.checkpoint import Checkpoint
 from mlx_run.quant.files.matrices import Matrix, Rows

@@ -7,7 +7,7 @@ from mlx_run.archs.families import qwen35
 from mlx_run.archs.layers.experts import Experts
 from mlx_run.archs.load.binder import Binder, Name
 from mlx_run.archs.load.mlp import expert_parts, experts, swiglu_parts
-from mlx_run.archs.load.settings import MAX_EXPERTS, setting
+from mlx_run.archs.load.values import MAX_EXPERTS, setting
 from mlx_run.archs.ops.specs import Routing
 
 

@@ -7,8 +7,9 @@ from mlx_run.archs.families import qwen3
 from mlx_run.archs.layers.experts import Experts
 from mlx_run.archs.layers.mlp import Mlp
 from mlx_run.archs.load.binder import Binder
+from mlx_run.archs.load.gguf_keys import gguf_value, tensor_shape
 from mlx_run.archs.load.mlp import dense_swiglu, expert_parts, experts
-from mlx_run.archs.load.settings import MAX_EXPERTS, Values, gguf_value, setting, tensor_shape
+from mlx_run.archs.load.values import MAX_EXPERTS, Values, setting
 from mlx_run.archs.ops.specs import Routing
 from mlx_run.quant.files.checkpoint import Checkpoint
 

@@ -11,7 +11,9 @@ from mlx_run.archs.layers.mlp import Mlp
 from mlx_run.archs.load import assembly
 from mlx_run.archs.load.assembly import Norms, Projection
 from mlx_run.archs.load.binder import Binder, Name
-from mlx_run.archs.load.settings import Config, Values, gguf_number, renamed, setting, tensor_shape
+from mlx_run.archs.load.gguf_keys import gguf_number, tensor_shape
+from mlx_run.archs.load.settings import Config
+from mlx_run.archs.load.values import Values, renamed, setting
 from mlx_run.archs.ops.specs import Activation, AttentionSpec
 from mlx_run.quant.files.checkpoint import Checkpoint
 from mlx_run.quant.files.tensors import Tensor

@@ -69,15 +69,6 @@ class Layer:
         return branch if self.branch_scale == 1 else branch._replace(scale=self.branch_scale)
 
 
-class LayerInputs(Protocol):
-    """What some models look up for every layer, beside the embedding."""
-
-    @property
-    def idle_bytes(self) -> int: ...
-
-    def __call__(self, ops: Ops, embedded: mx.array, tokens: mx.array) -> mx.array: ...
-
-
 @dataclass(frozen=True, eq=False)
 class DraftHead:
     """One more layer, which from the model's last state at a position and the next token predicts the one after."""

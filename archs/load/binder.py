@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from mlx_run.archs.load.settings import ROPE_TENSORS
+from mlx_run.archs.load.gguf_keys import ROPE_TENSORS
 from mlx_run.archs.ops.plain import Ops
 from mlx_run.errors import ModelFileError
 from mlx_run.quant.files.checkpoint import Checkpoint

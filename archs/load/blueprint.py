@@ -8,9 +8,10 @@ from importlib import import_module
 from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.load import derived
 from mlx_run.archs.load.binder import Binder, Ledger
+from mlx_run.archs.load.gguf_keys import gguf_number
 from mlx_run.archs.load.mlx_lm_adapter import MlxLmBlueprint
 from mlx_run.archs.load.registry import FAMILIES, Family
-from mlx_run.archs.load.settings import Config, gguf_number
+from mlx_run.archs.load.settings import Config
 from mlx_run.archs.load.towers import text_model
 from mlx_run.archs.ops.plain import Ops
 from mlx_run.archs.predictor import PredictingDecoder

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_run.archs.layers.rope import Rope
-from mlx_run.archs.load.settings import RotaryConfig, Values
+from mlx_run.archs.load.settings import RotaryConfig
+from mlx_run.archs.load.values import Values
 from mlx_run.errors import ModelFileError, UnsupportedError
 
 

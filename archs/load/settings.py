@@ -4,49 +4,13 @@ Fields carry config.json's names. GGUF metadata is first translated to those, so
 """
 
 import math
-from dataclasses import MISSING, asdict, dataclass, field, fields
-from types import UnionType
-from typing import Any, ClassVar, Self, get_args, get_origin
+from dataclasses import MISSING, asdict, dataclass, fields
+from typing import Any, ClassVar, Self
 
-import numpy as np
-
-from mlx_run.errors import ModelFileError, UnsupportedError
+from mlx_run.archs.load.gguf_keys import gguf_number, gguf_rope_scaling, gguf_value, tensor_shape
+from mlx_run.archs.load.values import MAX_CONTEXT, MAX_HEAD_SIZE, MAX_HEADS, MAX_LAYERS, Values, checked, setting
+from mlx_run.errors import ModelFileError
 from mlx_run.quant.files.checkpoint import Checkpoint
-from mlx_run.quant.files.matrices import Matrix
-
-Values = dict[str, Any]
-
-MAX_LAYERS = 256
-MAX_HEADS = 1024
-MAX_EXPERTS = 512
-MAX_HEAD_SIZE = 2048
-MAX_WIDTH = 1 << 20
-MAX_CONTEXT = 1 << 30
-ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-# As llama.cpp and Ollama name them.
-_YARN_KEYS = {
-    "beta_fast": ("yarn_beta_fast", "beta_fast"),
-    "beta_slow": ("yarn_beta_slow", "beta_slow"),
-    "attention_factor": ("yarn_attn_factor",),
-    "mscale": ("mscale",),
-    "mscale_all_dim": ("yarn_log_multiplier", "mscale_all_dim"),
-}
-
-
-def setting(
-    gguf: str | None = None,
-    default: Any = MISSING,
-    *,
-    alias: str | None = None,
-    least: int = 1,
-    most: int = MAX_WIDTH,
-    only: tuple[Any, ...] | None = None,
-) -> Any:
-    """A field with its GGUF key (less the architecture) and another config.json name.
-
-    Whole numbers must lie in [least, most]. A value outside `only` is one that we would have to ignore.
-    """
-    return field(default=default, metadata={"gguf": gguf, "alias": alias, "range": (least, most), "only": only})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +64,7 @@ class Config:
             value = values.get(declared.name, values.get(declared.metadata.get("alias") or ""))
             name = (checkpoint.is_gguf and declared.metadata.get("gguf")) or declared.name
             if value is not None:
-                known[declared.name] = _checked(value, declared.type, declared.metadata, name)
+                known[declared.name] = checked(value, declared.type, declared.metadata, name)
             elif declared.default is MISSING:
                 raise ModelFileError(f"{checkpoint.path.name} lacks the setting {name}; download the model again.")
         return cls(**known)
@@ -186,7 +150,7 @@ class RotaryConfig(Config):
     @classmethod
     def from_gguf(cls, checkpoint: Checkpoint) -> Values:
         values = super().from_gguf(checkpoint)
-        values["rope_scaling"] = _gguf_rope_scaling(checkpoint)
+        values["rope_scaling"] = gguf_rope_scaling(checkpoint)
         if rotated := gguf_number(checkpoint, "rope.dimension_count"):
             heads = gguf_number(checkpoint, "attention.head_count") or 1
             size = (
@@ -222,97 +186,3 @@ class SwigluConfig(RotaryConfig):
     intermediate_size: int = setting("feed_forward_length")
     rms_norm_eps: float = setting("attention.layer_norm_rms_epsilon", 1e-6)
     hidden_act: str = setting(default="silu", only=("silu", "swish"))
-
-
-def hybrid_layers(checkpoint: Checkpoint, other: str) -> Values:
-    """GGUF gives the layers that do not attend no key heads."""
-    if not (heads := gguf_list(checkpoint, "attention.head_count_kv")):
-        return {}
-    return {"layer_types": ["full_attention" if count else other for count in heads], "num_key_value_heads": max(heads)}
-
-
-def renamed(values: Values, **new_names: str) -> Values:
-    return {new_names.get(name, name): value for name, value in values.items()}
-
-
-def gguf_value(checkpoint: Checkpoint, key: str | None) -> Any:
-    return checkpoint.metadata.get(f"{checkpoint.metadata['general.architecture']}.{key}")
-
-
-def gguf_number(checkpoint: Checkpoint, key: str, kind: type = int) -> Any:
-    """0 if it is absent."""
-    value = gguf_value(checkpoint, key)
-    return 0 if value is None else _checked(value, kind, {"range": (0, MAX_CONTEXT)}, key)
-
-
-def gguf_list(checkpoint: Checkpoint, key: str) -> tuple[int, ...]:
-    """A whole number for each layer, or nothing if the file has no list."""
-    value = gguf_value(checkpoint, key)
-    if not isinstance(value, np.ndarray | list):
-        return ()
-    return _checked(value * 1, tuple[int, ...], {}, key)  # type: ignore[no-any-return]
-
-
-def tensor_shape(checkpoint: Checkpoint, *names: str) -> tuple[int, ...]:
-    """Of the first of these matrices that the file has, for a setting that only a shape gives."""
-    for name in names:
-        if name in checkpoint.tensors and len(shape := checkpoint.tensors[name].shape) > 1:
-            return shape
-    raise ModelFileError(f"{checkpoint.path.name} lacks the matrix {names[0]}; download the model again.")
-
-
-def _gguf_rope_scaling(checkpoint: Checkpoint) -> Values | None:
-    divisors, short, long = (_factors(checkpoint, name) for name in ROPE_TENSORS)
-    if short or long:
-        magnitude = gguf_number(checkpoint, "rope.scaling.attn_factor", float) or None
-        return {"type": "longrope", "short_factor": short, "long_factor": long, "attention_factor": magnitude}
-    if divisors:  # Llama 3's scaling, worked out. LongRoPE with one list and no magnitude says the same.
-        original = {"original_max_position_embeddings": gguf_number(checkpoint, "context_length"), "factor": 1.0}
-        return {"type": "longrope", "short_factor": divisors, "long_factor": divisors, **original}
-    factor = gguf_number(checkpoint, "rope.scaling.factor", float) or gguf_number(
-        checkpoint, "rope.scale_linear", float
-    )
-    stated = gguf_value(checkpoint, "rope.scaling.type")
-    kind = "linear" if stated is None else _checked(stated, str, {}, "rope.scaling.type")
-    if kind == "none" or (kind == "linear" and factor in (0, 1)):
-        return None
-    stated = {
-        name: next(filter(None, (gguf_number(checkpoint, f"rope.scaling.{key}", float) for key in keys)), 0)
-        for name, keys in _YARN_KEYS.items()
-    }
-    if original := gguf_number(checkpoint, "rope.scaling.original_context_length"):
-        stated["original_max_position_embeddings"] = original
-    return {"type": kind, "factor": factor} | {name: value for name, value in stated.items() if value}
-
-
-def _factors(checkpoint: Checkpoint, name: str) -> list[float]:
-    tensor = checkpoint.tensors.get(name)
-    if tensor is None or not tensor.nbytes:
-        return []
-    if len(tensor.shape) != 1 or tensor.columns > MAX_HEAD_SIZE or tensor.type.form is None:
-        raise ModelFileError(f"{checkpoint.path.name} is damaged: {name} is not a list of factors. Download it again.")
-    return Matrix.of(tensor).floats().tolist()  # type: ignore[no-any-return]
-
-
-def _checked(value: Any, annotation: Any, rules: Any, name: str) -> Any:
-    kinds = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
-    value = value.tolist() if isinstance(value, np.ndarray) and value.size <= MAX_LAYERS else value
-    if isinstance(value, list) and len(value) <= MAX_LAYERS:
-        if listed := next((kind for kind in kinds if get_origin(kind) is tuple), None):
-            return tuple(_checked(each, get_args(listed)[0], rules, name) for each in value)
-        if value and value.count(value[0]) == len(value):  # the same for every layer
-            value = value[0]
-    kind = get_origin(kinds[0]) or kinds[0]
-    if (kind is float and type(value) is int and abs(value) < 1e30) or (kind is bool and type(value) is int):
-        value = kind(value)
-    if kind is int and type(value) is float and value.is_integer():
-        value = int(value)
-    least, most = rules.get("range", (0, MAX_WIDTH))
-    shown = repr(value).partition("\n")[0][:40]
-    if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
-        raise ModelFileError(f"The model's setting {name} is {shown}, not a valid {kind.__name__}; download it again.")
-    if kind is int and not least <= value <= most:
-        raise ModelFileError(f"The model's setting {name} is {shown}, outside the limits of {least} to {most:,}.")
-    if (only := rules.get("only")) and value not in only:
-        raise UnsupportedError(f"This model sets {name} to {shown}, which mlx-run lacks; choose another model.")
-    return value

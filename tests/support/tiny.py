@@ -93,7 +93,8 @@ SETTINGS = {
     | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
     "gemma3": WINDOWS | {"query_pre_attn_scalar": 16},
     "gemma4": WINDOWS
-    | {"num_hidden_layers": 4, "num_kv_shared_layers": 1, "global_head_dim": 32, "hidden_size_per_layer_input": 32}
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention"] * 2 + ["full_attention"] * 2}
+    | {"num_kv_shared_layers": 1, "global_head_dim": 32, "hidden_size_per_layer_input": 32}
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 9.0},
     "gptoss": EXPERTS | {"sliding_window": 23, "rope_scaling": YARN | {"truncate": False}},

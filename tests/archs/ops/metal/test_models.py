@@ -6,6 +6,7 @@ import pytest
 from support.tiny import FAMILY_NAMES, write_tiny
 
 import mlx_run
+from mlx_run.archs.layers.keys import Keys
 from mlx_run.archs.load.blueprint import plan
 from mlx_run.archs.network import Segment
 from mlx_run.archs.ops.metal.ops import MetalOps
@@ -19,6 +20,10 @@ EXPECTED = {"starcoder": ALWAYS} | dict.fromkeys(("glm", "phimoe"), ALWAYS | {"r
 
 def network(folder, ops, quantize=None):
     return plan(open_checkpoint(folder), ops, quantize).build()
+
+
+def keys_of(cache):
+    return [state.entries for state in cache.states.values() if isinstance(state, Keys)]
 
 
 def start(decoder, prompt=5):
@@ -44,7 +49,7 @@ def test_logits_and_replies_are_those_of_plain_mlx(no_fallback, monkeypatch, tmp
     options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
     assert model.generate(IDS[:1], **options).tokens == plain.generate(IDS[:1], **options).tokens
     used = {name for name, kernel in model._engine.network.ops.kernels.items() if kernel.passed}
-    assert used >= EXPECTED.get(family, ALWAYS)
+    assert used >= EXPECTED.get(family, ALWAYS - {"softmax"} if family == "gptoss" else ALWAYS)  # sinks go to MLX's own
 
 
 @pytest.mark.parametrize("family", EXPECTED)
@@ -79,7 +84,7 @@ def test_no_layer_is_promoted_to_float32(no_fallback, monkeypatch, tmp_path, fam
     step()
     assert {("multiply", dtype), ("attend", dtype)} <= seen
     assert [name for name, found in seen if found != dtype] == []
-    assert {entries.dtype for entries in cache.arrays()} == {dtype}
+    assert {entries.dtype for entries in keys_of(cache)} == {dtype}
 
 
 @pytest.mark.parametrize("family", FAMILY_NAMES)
@@ -88,7 +93,7 @@ def test_decoding_writes_the_cache_in_place(no_fallback, tmp_path, family):
 
     def addresses():
         mx.synchronize()
-        return [np.asarray(entries).ctypes.data for entries in cache.arrays()]
+        return [np.asarray(entries).ctypes.data for entries in keys_of(cache)]
 
     before = addresses()
     for _ in range(3):
