@@ -56,6 +56,7 @@ class Constraint:
         self._is_matching = self._is_in_call = self._has_called = False
         self._forced: deque[int] = deque()
         self._tail = b""
+        self._last_along: tuple[list[int], list[Mask | None]] = [], []  # a draft often grows by a token at a time
         self._phase = _Phase.REASONING if expected.in_reasoning else _Phase.OPENING
         if expected.is_past_reasoning:
             self._phase = _Phase.ANSWER
@@ -84,7 +85,9 @@ class Constraint:
 
         The list stops short at a token that is not allowed, or at one that would change what applies.
         """
-        masks, tail, consumed = [self.allowed()], self._tail, 0
+        earlier, known = self._last_along
+        known = known if list(draft[: len(earlier)]) == earlier else known[:1]
+        masks, tail, consumed = known[:1] or [self.allowed()], self._tail, 0
         for token in () if self._forced or self._phase is _Phase.OPENING else draft:
             if token in self._tokenizer.stop_ids or not (masks[-1] is None or masks[-1][token]):
                 break
@@ -97,14 +100,16 @@ class Constraint:
                 is_spent = self._budget is not None and self._budget <= len(masks)
                 if self._opening_in(tail) or (self._phase is _Phase.REASONING and (is_spent or self._end.search(tail))):
                     break
-            masks.append(self.allowed() if self._is_matching else masks[0])
+            masks += known[len(masks) : len(masks) + 1] or [self.allowed() if self._is_matching else masks[0]]
         if consumed:
             self._matcher.rollback(consumed)
+        self._last_along = list(draft), masks.copy()
         return masks
 
     def advance(self, token: int) -> None:
         if token in self._tokenizer.stop_ids:
             return
+        self._last_along = [], []
         if self._forced:
             self._forced.popleft()
         self._tail = self._tail[-_WINDOW:] + self._tokenizer.token_bytes(token)

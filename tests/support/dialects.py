@@ -55,6 +55,12 @@ CALLS = {
         "<tool_call>\n<function={{ f.name }}>\n" + _ITEMS + "<parameter={{ k }}>\n" + _BARE + "\n</parameter>\n"
         "{% endfor %}</function>\n</tool_call>"
     ),
+    "wrapped tags": _each(
+        '<use name="{{ f.name }}">' + _ITEMS + '<arg name="{{ k }}">'
+        "{% if v is string and '\\n' in v %}<![CDATA[{{ v }}]]>{% else %}"
+        + _BARE
+        + "{% endif %}</arg>{% endfor %}</use>"
+    ),
     "typed tags": _each(
         '<use name="{{ f.name }}">' + _ITEMS + '<arg name="{{ k }}" text="{{ v is string }}">' + _BARE + "</arg>"
         "{% endfor %}</use>",

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from mlx_run.app.text.dialects.cursor import Cursor, MalformedError, Waiting, run_without
-from mlx_run.app.text.dialects.dialect import GAP, Body, CallForm, Marks, is_telling, marks
+from mlx_run.app.text.dialects.dialect import CDATA, GAP, Body, CallForm, Marks, is_telling, marks
 from mlx_run.app.text.dialects.literals import Literals, leading_literal, quoted
 from mlx_run.app.text.schemas import json_type, property_types
 
@@ -200,22 +200,26 @@ class CallReader:
             padding = tags.before_string[len(tags.before_string.rstrip()) :]
             is_padded = yield from cursor.has(padding)
             cursor.take(len(padding) * is_padded)
-            yield from self._value(write, types, partial(self._value_end, is_padded, is_missing))
+            if tags.may_wrap and (yield from cursor.accept(CDATA[0])):
+                ending = CDATA[1] + tags.after_value
+                yield from self._value(write, {"string"}, ending, partial(self._exactly, ending))
+            else:
+                yield from self._value(write, types, tags.after_value, partial(self._value_end, is_padded, is_missing))
         if not (yield from self._is_closing()):
             raise MalformedError
         write("}")
 
     def _value(
-        self, write: Callable[[str], None], types: set[str], find_end: Callable[[], Waiting[int | None]]
+        self, write: Callable[[str], None], types: set[str], ending: str, find_end: Callable[[], Waiting[int | None]]
     ) -> Waiting[None]:
         """What can only be a string is passed on as it comes; anything else is read once it is whole."""
-        cursor, after_value, parts = self._cursor, self._form.tags.after_value, list[str]()
+        cursor, parts = self._cursor, list[str]()
         is_string = types - {"null"} == {"string"}
         for word in ("null", "None") if "null" in types else ():
             is_string &= not (yield from cursor.has(word))
         add = (lambda text: write(quoted(text)[1:-1])) if is_string else parts.append
         write('"' * is_string)
-        plain = run_without(after_value[0] + after_value.lstrip()[0])
+        plain = run_without(ending[0] + ending.lstrip()[0])
         while (end := (yield from find_end())) is None:
             if not (character := cursor.take(1)):
                 raise MalformedError
@@ -223,6 +227,9 @@ class CallReader:
             yield from cursor.copy(plain, add)
         cursor.take(end)
         write('"' if is_string else json.dumps(_typed("".join(parts), types), ensure_ascii=False))
+
+    def _exactly(self, ending: str) -> Waiting[int | None]:
+        return len(ending) if (yield from self._cursor.has(ending)) else None
 
     def _value_end(self, is_padded: bool, is_missing: Callable[[str], bool]) -> Waiting[int | None]:
         """A value may quote its own closing tag: the real one stands as the template sets it, before what is next."""

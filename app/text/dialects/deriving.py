@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from mlx_run.app.text.dialects import known
 from mlx_run.app.text.dialects.dialect import (
+    CDATA,
     GAP,
     MARK,
     Body,
@@ -61,7 +62,11 @@ def derive(samples: Samples, source: str, tokens: Collection[str], stops: Collec
 
     calls = _after_reasoning(_own(samples.calls, samples.prompt, head), reasoning)
     written = _form(calls, turn_end, stops)
+    if written and CDATA[0] in source:
+        written = replace(written, tags=replace(written.tags, may_wrap=True))
     asked = (forms for sign, forms in known.FORMS.items() if sign in source or sign in tokens)
+    if written and any(word in repr(written) for word in (*NAMES, *KEYS, WORD)):  # its markers vary with the call
+        written = None
     forms = (written,) if written else next(asked, (known.HERMES,))
     reasons = bool(shown or named)
     return Dialect(
@@ -112,11 +117,9 @@ def _reasoning(samples: Samples, head: str, answer_start: str) -> Reasoning | No
     if not (found and marks(before) and (first := MARK.search(after))):
         return None
     start = before[_shared_start(before, head) :].lstrip()
-    if not start:  # every turn opens it, or only the prompt does
-        start = (
-            samples.prompt[_shared_start(samples.prompt, before) :].lstrip()
-            or before[before.rfind(marks(before)[-1]) :]
-        )
+    if not start and marks(head) == marks(before):  # only the prompt opens it
+        start = samples.prompt[_shared_start(samples.prompt, before) :].lstrip()
+    start = start or before[before.rfind(marks(before)[-1]) :]  # or every turn does
     if ANSWER not in after:
         return Reasoning(start, after[: first.end()])
     end = after.partition(ANSWER)[0]

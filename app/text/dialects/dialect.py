@@ -8,6 +8,8 @@ from functools import lru_cache
 GAP = "\0"
 """In a marker, this stands for something short that varies, such as a call's id."""
 
+CDATA = ("<![CDATA[", "]]>")
+
 MARK = re.compile(r"<[^<>\s\0]*>|\[[A-Z_/ ]{2,}]|[\0\[\]{},]|[^\s\0][^\s\0<\[\]{},]*")
 _KEY = re.compile(r"""["'](\w+)["']:""")
 
@@ -62,6 +64,8 @@ class Tags:
     before_other: str = ""
     """Before a value that is no string. Few dialects tell the two apart."""
     after_value: str = ""
+    may_wrap: bool = False
+    """Whether a string may stand inside CDATA."""
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,9 @@ _SPACE = r"[ \n\t]{0,12}"
 _ANYTHING = "(?s:.*)"
 _NARROWING = {"const", "pattern", "format", "minLength", "maxLength"}
 _EVERY_TYPE = ["string", "number", "boolean", "null", "array", "object"]
+# Members chain their rules, and llguidance follows a chain on its stack. A larger schema is only validated.
+_LARGEST_SPELLED_OUT = 20_000
+_DEEPEST_SPELLED_OUT = 12
 
 Json = Mapping[str, Any]
 
@@ -120,6 +123,7 @@ class _Calls:
     def __init__(self, rules: _Rules, form: CallForm) -> None:
         self._rules, self._form = rules, form
         self._root: Json = {}
+        self._depth = 0
 
     def run(self, tools: Mapping[str, Json]) -> str:
         form = self._form
@@ -147,7 +151,7 @@ class _Calls:
         if form.body in (Body.ENVELOPE, Body.OBJECT) and not form.quote:
             whole = {**schema, "type": "object"}
             return self._rules.json(whole, whole)
-        schema = self._resolved(schema)
+        schema = self._resolved(schema) if len(json.dumps(schema)) <= _LARGEST_SPELLED_OUT else {}
         if form.body is Body.TAGS:
             return self._members(schema, self._tagged, "")
         if form.body is Body.KEYWORDS:
@@ -225,11 +229,16 @@ class _Calls:
     def _value(self, schema: Json) -> str:
         """In Gemma's notation, or in JSON with Python's literals."""
         key = f"{self._form.quote} {id(self._root)} {id(schema) if schema else ''}"
-        return self._rules.named(key, lambda: " | ".join(map(self._single, self._options(schema))))
+        self._depth += 1
+        name = self._rules.named(key, lambda: " | ".join(map(self._single, self._options(schema))))
+        self._depth -= 1
+        return name
 
     def _single(self, schema: Json) -> str:
         quote, kind, constant = self._form.quote, schema.get("type"), schema.get("const")
         is_python = self._form.body is not Body.OBJECT
+        if self._depth > _DEEPEST_SPELLED_OUT:
+            return self._rules.json(schema, self._root)
         if kind == "object":
             return self._object(schema)
         if kind == "array" and "prefixItems" not in schema:
@@ -240,11 +249,12 @@ class _Calls:
             return f'"[" ({items or json.dumps("")}){"?" * (not least)} "]"'
         if len(quote) > 1 and (kind == "string" or isinstance(constant, str)):
             return f"{_literal(quote)} {self._raw_string(schema, quote)}"
+        if "const" in schema and not isinstance(constant, list | dict):
+            spellings = [json.dumps(constant, ensure_ascii=False), *[repr(constant)] * is_python]
+            return " | ".join(map(_literal, dict.fromkeys(spellings)))
         as_json = self._rules.json(schema, self._root)  # which the reader takes in any notation
         if not is_python:
             return as_json
-        if "const" in schema:
-            return f"{_literal(repr(constant))} | {as_json}"
         is_any_string = kind == "string" and not schema.keys() & _NARROWING
         spelled = (
             r"'([^'\\]|\\.|'[A-Za-z0-9])*'"

@@ -281,8 +281,23 @@ def test_the_masks_along_a_draft_are_those_of_one_token_at_a_time(form, asked):
         expected.append(stepping.allowed())
         stepping.advance(token)
     for place, token in enumerate(ids):
+        drafting.along(ids[place : place + place % 2] + [0] * (place % 3 == 0))
         masks = drafting.along(ids[place : min(place + 4, len(ids) - 1)])
         assert all(map(np.array_equal, masks, expected[place:]))
         longest = max(longest, sum(mask is not None for mask in masks))
         drafting.advance(token)
     assert longest == 5
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": {str(n): {} for n in range(20_000)}},
+        {"properties": {str(n): {} for n in range(1_500)}},
+        {"$defs": {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(300)} | {"300": {}}}
+        | {"properties": {"a": {"$ref": "#/$defs/0"}}},
+    ],
+    ids=["too wide to spell out", "wide", "deep"],
+)
+def test_a_large_schema_does_not_overflow_a_stack(parameters):
+    assert reader(speaking(DIALECTS["marked strings"]), tools=[strict("f", parameters)])[1].allowed() is None
