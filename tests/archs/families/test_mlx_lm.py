@@ -12,6 +12,7 @@ from reference.files import case_folder, write_folder
 from support.tiny import write_tokenizer
 
 import mlx_run
+from mlx_run.app.convert.conversion import convert
 
 FAMILIES = [
     "llama",
@@ -24,7 +25,10 @@ FAMILIES = [
     "qwen2",
     "qwen3",
     "qwen3moe",
+    *("qwen35moe", "qwen3next", "gemma3", "gemma4", "gemma4-moe", "mistral3", "mixtral", "glm4moe", "lfm2", "gptoss"),
 ]
+# mlx-lm does not load these as transformers saves the language model alone.
+SPELLED_OTHERWISE = ("qwen35moe", "qwen3next", "gemma4-moe", "glm4moe", "lfm2", "gptoss")
 
 
 def mixed_bits(path, module):
@@ -36,7 +40,10 @@ def mixed_bits(path, module):
 
 def quantised_by_mlx_lm(tmp_path, name, mode="affine", predicate=None):
     """The folder, and one with the same weights as MLX decodes them."""
-    model, config = utils.load_model(case_folder(tmp_path / "source", name))
+    source = tmp_path / "source"
+    if name in SPELLED_OTHERWISE:
+        convert(case_folder(tmp_path / "original", name), source, dtype="float32")
+    model, config = utils.load_model(source if source.exists() else case_folder(source, name))
     model.set_dtype(mx.float32)
     model, config = utils.quantize_model(model, config, None, None, mode, quant_predicate=predicate)
     folder = tmp_path / "quantised"
@@ -49,7 +56,9 @@ def quantised_by_mlx_lm(tmp_path, name, mode="affine", predicate=None):
         parts, module = (arrays.pop(f"{path}.{part}", None) for part in ("weight", "scales", "biases")), modules[path]
         arrays[f"{path}.weight"] = mx.dequantize(*parts, module.group_size, module.bits, module.mode, dtype=mx.float32)
     decoded = {key: np.array(array) for key, array in arrays.items()}
-    return folder, write_folder(tmp_path / "decoded", CASES[name].config, decoded)
+    return folder, write_folder(
+        tmp_path / "decoded", {key: value for key, value in config.items() if "quantization" not in key}, decoded
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,3 +126,15 @@ def test_a_repositorys_code_is_never_run(tmp_path, name):
     else:
         assert_gives_expected(mlx_run.load(folder, "float32"), name)
     assert not mark.exists()
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen3next"])
+def test_a_folder_in_which_mlx_lm_has_added_one_to_the_norms(tmp_path, name):
+    config = {"model_type": "qwen3_5"} if name == "qwen35" else {}
+    source = case_folder(
+        tmp_path / "source", name, decoder_sparse_step=1, mlp_only_layers=[], norm_topk_prob=True, **config
+    )
+    weights = {key: array.astype(mx.float32) for key, array in mx.load(str(source / "model.safetensors")).items()}
+    model, _ = utils.load_model(source, lazy=True)
+    saved = {key: np.array(array) for key, array in model.sanitize(weights).items()}
+    assert_gives_expected(mlx_run.load(write_folder(tmp_path, CASES[name].config, saved), "float32"), name)
