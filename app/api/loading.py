@@ -11,12 +11,12 @@ from mlx_run.app.engine.scheduler import Engine, check_not_forked
 from mlx_run.app.exchange.options import checked_context, default_context, model_defaults
 from mlx_run.app.library.resolve import Ref, resolve
 from mlx_run.app.system import memory
-from mlx_run.app.system.planning import AnyBlueprint, fitted
+from mlx_run.app.system.planning import AnyBlueprint, fitted, head_bytes
 from mlx_run.app.text.loading import tokenizer_for
 from mlx_run.app.text.tokenizer import Tokenizer
-from mlx_run.archs.load.blueprint import plan
+from mlx_run.archs.load.blueprint import Blueprint, fits_float16, plan
 from mlx_run.archs.network import Network
-from mlx_run.archs.ops.devices import choose_ops
+from mlx_run.archs.ops.devices import choose_dtype, choose_ops
 from mlx_run.errors import InputError
 from mlx_run.progress import Progress, silent
 
@@ -38,23 +38,27 @@ def load(
     memory.
     """
     check_not_forked()
+    choose_dtype(dtype)  # a mistake should cost no download
     # First, so that the other ranks learn of it if this one fails.
     link = cluster.connect()
-    ops, found = choose_ops(dtype), resolve(ref, progress=progress)
+    found = resolve(ref, progress=progress)
     checkpoint = found.open()
+    # Ranks may have different chips, and cannot change their type after an overflow.
+    ops = choose_ops(dtype, fits_float16(checkpoint) and not link)
     blueprint = plan(checkpoint, ops, quantize)
     context = checked_context(
         context or default_context(checkpoint, blueprint.context_length), blueprint.context_length, found.name
     )
     draft_model = draft_model or found.draft_model
     draft = resolve(draft_model, progress=progress) if draft_model and not (link and link.rank) else None
-    small = plan(draft.open(), choose_ops(dtype)) if draft else None
+    small = plan(its := draft.open(), choose_ops(dtype, fits_float16(its))) if draft else None
 
     def needed(*blueprints: AnyBlueprint | None) -> int:
         return sum(memory.needed_bytes(each.weight_bytes, each.cache_bytes, context) for each in blueprints if each)
 
-    if not link:
-        blueprint = fitted(blueprint, memory.headroom() - needed(small), context)
+    room = memory.headroom() - needed(small)
+    blueprint = blueprint if link else fitted(blueprint, room, context)
+    head = 0 if link else head_bytes(blueprint, room, context)
     if not (force or link):
         name = f"{found.name} with {draft.name}" if draft else found.name
         memory.check_model_fits(name, needed(blueprint, small), lambda bits: needed(plan(checkpoint, ops, bits), small))
@@ -73,13 +77,18 @@ def load(
         engine = Engine(leader, memory.Budget(*sizes, leader.headroom, force), source)
     else:
 
-        def widened() -> Network:
-            return replace(blueprint, ops=choose_ops("bfloat16")).build()
+        def build(each: AnyBlueprint, progress: Progress = silent) -> Network:
+            return (
+                each.build(progress, predictor=True) if head and isinstance(each, Blueprint) else each.build(progress)
+            )
 
-        network = blueprint.build(progress)
+        def widened() -> Network:
+            return build(replace(blueprint, ops=choose_ops("bfloat16")))
+
+        network = build(blueprint, progress)
         may_widen = dtype is None and network.ops.activation_dtype == mx.float16
         engine = Engine(network, _budget(blueprint, force), source, widened if may_widen else None)
-    weight_bytes = blueprint.weight_bytes + (small.weight_bytes if small else 0)
+    weight_bytes = blueprint.weight_bytes + head + (small.weight_bytes if small else 0)
     return Model(found.name, found.path, tokenizer, engine, context, defaults, weight_bytes)
 
 

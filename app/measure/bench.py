@@ -13,7 +13,8 @@ import mlx.core as mx
 
 from mlx_run.app.api.model import Model
 from mlx_run.app.system import memory
-from mlx_run.archs.load.blueprint import Blueprint, plan
+from mlx_run.app.system.planning import fitted
+from mlx_run.archs.load.blueprint import Blueprint, fits_float16, plan
 from mlx_run.archs.ops.devices import choose_ops
 from mlx_run.errors import InputError
 from mlx_run.progress import Progress
@@ -99,7 +100,9 @@ def measure_mlx_lm(path: Path, vocab_size: int, work: Workload, progress: Progre
 
 def bytes_per_token(path: Path, work: Workload, dtype: str | None, quantize: int | None) -> int:
     """The weights and cache that decoding reads for each token."""
-    blueprint = plan(open_checkpoint(path), choose_ops(dtype), quantize)
+    checkpoint = open_checkpoint(path)
+    blueprint = plan(checkpoint, choose_ops(dtype, fits_float16(checkpoint)), quantize)
+    blueprint = fitted(blueprint, memory.memory_limit(), blueprint.context_length)
     weights = blueprint.active_bytes if isinstance(blueprint, Blueprint) else blueprint.weight_bytes
     return weights + blueprint.cache_bytes(work.depth + work.reply // 2)
 

@@ -11,7 +11,7 @@ LENGTHS = (1, 2, 3, 4, 5, 6, 7, 11, 15, MAX_DRAFTED)
 """The numbers of guesses that a pass may check."""
 ALLOWANCE = 0.0075
 """The share of the time that a source may lose."""
-FIRST_CREDIT, MOST_CREDIT = 1.5, 8.0
+FIRST_CREDIT, MOST_CREDIT = 2.0, 8.0
 PLAIN_EVERY = 48
 FORGET_EVERY = 256
 _PRIOR_TRIES = 3
@@ -34,8 +34,7 @@ class PassCosts:
     def __init__(self, replies: int) -> None:
         self.extra = [0.1 * length / replies**0.5 for length in range(MAX_DRAFTED + 1)]
         """What so many guesses add to a pass."""
-        self.longest = replies
-        """Costs are not guessed far past those that are known."""
+        self._replies, self._longest_known = replies, 0
         self._measures: dict[int, Measure] = {}
         self._plain: deque[float] = deque(maxlen=3)
         self._plain_in, self._passes = 2, 0  # the first pass may compile kernels
@@ -47,6 +46,11 @@ class PassCosts:
     @property
     def needs_plain_pass(self) -> bool:
         return self._plain_in > 0
+
+    def longest(self, credit: float) -> int:
+        """A length whose cost is not known is tried only from winnings, and not far past those that are."""
+        known = self._longest_known
+        return min(max(self._replies, known * (known + 2) if credit > 2 * FIRST_CREDIT else known), MAX_DRAFTED)
 
     def restart(self) -> None:
         """Other replies are running, at other lengths."""
@@ -63,7 +67,7 @@ class PassCosts:
         if length:
             (measure := self._measures.setdefault(length, Measure(self.extra[length]))).add(max(extra, 0.01))
             if len(measure.samples) > 2:
-                self.longest = max(self.longest, min(length * (length + 2), MAX_DRAFTED))
+                self._longest_known = max(self._longest_known, length)
             self._tabulate()
         self._count_pass()
 

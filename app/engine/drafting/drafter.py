@@ -120,10 +120,13 @@ class Drafter:
         """The best rate against a plain pass, and each draft's length for it. The guesses may be paid for already."""
         costs, replies, gain, count = self._books.costs, len(self._jobs), 1 / (1 + (spent or 0)), 0
         pooled = sorted((-reach, place) for place, each in enumerate(kinds) for reach in account.reaches(each))
-        for length, expected in enumerate(accumulate(-reach for reach, _ in pooled[: costs.longest]), 1):
+        for length, expected in enumerate(
+            accumulate(-reach for reach, _ in pooled[: costs.longest(account.credit)]), 1
+        ):
             extra = costs.extra[length] + (account.cost * length if spent is None else spent)
             rate, stake = (1 + expected / replies) / (1 + extra), extra * (1 + pooled[0][0])
-            if length in LENGTHS and rate > gain and stake <= account.credit:
+            is_covered = stake <= account.credit or (spent is not None and length <= replies)
+            if length in LENGTHS and rate > gain and is_covered:
                 gain, count = rate, length
         chosen = [place for _, place in pooled[:count]]
         return gain, [chosen.count(place) for place in range(len(kinds))]
@@ -146,7 +149,8 @@ class Drafter:
     def _is_worth_more(self, account: Account, draft: Draft, count: int) -> bool:
         """Whether one more guess promises more than its time would give if spent on further passes."""
         made, costs = len(draft.guesses), self._books.costs
-        if made >= min(len(draft.outlook), len(draft.allowed)) or count >= min(costs.longest, MAX_DRAFTED - 2):
+        most = min(costs.longest(account.credit), MAX_DRAFTED - 2)
+        if made >= min(len(draft.outlook), len(draft.allowed)) or count >= most:
             return False
         time = account.cost + min((costs.extra[count + more] - costs.extra[count]) / more for more in (1, 2))
         return account.reaches([*draft.kinds, draft.outlook[made]])[-1] > time * max(account.rate, 1) * len(self._jobs)

@@ -249,7 +249,10 @@ def _in_pieces(x: mx.array, out: mx.array, most: int) -> Iterable[tuple[Array, A
 
 def _best_first(costs: Any, count: int) -> Any:
     """The first `count` of a stable sort, without sorting the rest."""
-    candidates = np.flatnonzero(~(costs > np.partition(costs, count - 1)[count - 1]))
+    # The least of each column bounds the answer nearly as well as all would, and takes a pass of vector minimums.
+    width = 8 * max(count, 64)
+    least = np.fmin.reduce(costs[: len(costs) // width * width].reshape(-1, width)) if len(costs) > width else costs
+    candidates = np.flatnonzero(~(costs > np.partition(least, count - 1)[count - 1]))
     # NumPy's fast sort is not stable, so each key is a cost, as an integer of the same order, and then its index.
     bits = np.where(np.isnan(chosen := costs[candidates]), np.float32(np.nan), chosen + 0).view(np.int32)
     keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).astype(np.int64) << 32 | candidates

@@ -105,7 +105,7 @@ def overflowing(tmp_path, monkeypatch):
             tensors[f"model.layers.0.mlp.{part}_proj.weight"][0, 0] = 200
         tensors["model.layers.0.self_attn.o_proj.weight"][0] = 0
 
-    monkeypatch.setattr(loading, "choose_ops", lambda dtype, **_: Ops(getattr(mx, dtype or "float16")))
+    monkeypatch.setattr(loading, "choose_ops", lambda dtype, *_: Ops(getattr(mx, dtype or "float16")))
     return write_tiny(tmp_path, edit=edit)
 
 

@@ -89,3 +89,10 @@ def test_the_estimate_of_a_cache_is_within_five_per_cent_of_its_arrays(tmp_path,
     arrays = tree_flatten(stream._engine._readings[stream._job].cache.arrays())
     assert summarise(path).cache_bytes(702) == pytest.approx(sum(array.nbytes for _, array in arrays), rel=0.05)
     assert model.cache_bytes >= summarise(path).cache_bytes(702) * 0.95
+
+
+def test_a_head_is_loaded_only_if_it_fits(mac, tmp_path):
+    path = write_tiny(tmp_path, "qwen35", head=True)
+    assert mlx_run.load(path)._engine.network.predictor
+    mac.working_set = summarise(path).needed_bytes
+    assert not mlx_run.load(path)._engine.network.predictor

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from support.tiny import FAMILY_NAMES, TEMPLATE, write_tiny
+from support.tiny import TEMPLATE, write_tiny
 
 import mlx_run
 
@@ -13,7 +13,7 @@ ROOMY = {"max_position_embeddings": 16384, "rope_scaling": None}
 # As Qwen3.5's: a reply starts inside its reasoning, of which later prompts have nothing.
 THINKING = TEMPLATE.replace("assistant\n{% endif %}", "assistant\n<think>\n{% endif %}")
 OPENING = 7  # tokens
-FORGETFUL = [family for family in ("phi3", "qwen35", "gemma3", "gemma4", "lfm2") if family in FAMILY_NAMES]
+FORGETFUL = ["phi3", "qwen35", "gemma4", "lfm2"]
 
 
 def thinker(folder, family):

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 from support.drafts import untimed
-from support.tiny import FAMILY_NAMES, write_tiny
+from support.tiny import write_tiny
 
 import mlx_run
-from mlx_run.app.engine.drafting.models import ModelSource
+from mlx_run.app.engine.drafting.models import HeadSource, ModelSource
 from mlx_run.errors import InputError, MemoryLimitError
 
 SEEDED = {"seed": 2, "max_tokens": 30, "ignore_eos": True}
@@ -33,7 +33,7 @@ def pair(request, tmp_path, monkeypatch):
     return pair
 
 
-@pytest.mark.parametrize("family", [each for each in ("phi3", "qwen35", "gemma4") if each in FAMILY_NAMES])
+@pytest.mark.parametrize("family", ["phi3", "qwen35", "gemma4"])
 def test_a_draft_model_changes_no_token_of_any_turn(pair, prompt, family):
     model, ids = pair(family), prompt[:45]
     for options in ({"temperature": 0}, {"temperature": 1, "repetition_penalty": 1.2}):
@@ -79,3 +79,37 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tmp_path):
     file.write_text(json.dumps(content))
     with pytest.raises(InputError, match="vocabulary differs"):
         mlx_run.load(write_tiny(tmp_path / "large"), draft_model=file.parent)
+
+
+def always_right(tensors):
+    """The layers add nothing, so a token alone decides the next; and the head passes that token's embedding on."""
+    for name, values in tensors.items():
+        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+            values[:] = 0
+        elif name.endswith(("mtp.fc.weight", "eh_proj.weight")):
+            values[:] = np.eye(*values.shape)
+        elif name.endswith(("mtp.norm.weight", "shared_head.norm.weight")):
+            values[:] = tensors["model.norm.weight"]
+        elif name.endswith(("norm_embedding.weight", "enorm.weight")):
+            values[:] = 1
+
+
+@pytest.mark.parametrize("family", ["qwen35", "glm"])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_head_that_is_right_gives_two_tokens_a_pass_or_more(load, prompt, family, temperature):
+    model, options = untimed(load(family, head=True, edit=always_right)), SEEDED | {"temperature": temperature}
+    stream, passes = model.stream(prompt[:20], **options), 0
+    while not stream.reply.finish_reason:
+        model.step()
+        passes += 1
+    assert passes <= 30 / 2
+    assert stream.reply.tokens == model.generate(prompt[:20], draft=False, **options).tokens
+
+
+@pytest.mark.parametrize("family", ["qwen35moe", "glm4moe"])
+def test_a_random_head_changes_no_token_and_is_soon_left_alone(load, prompt, monkeypatch, family):
+    model, asked, extend = untimed(load(family, head=True)), [], HeadSource.extend
+    monkeypatch.setattr(HeadSource, "extend", lambda *arguments: asked.append(extend(*arguments)))
+    options = SEEDED | {"max_tokens": 60, "temperature": 0, "presence_penalty": 9}
+    assert model.generate(prompt[:20], **options).tokens == model.generate(prompt[:20], draft=False, **options).tokens
+    assert 0 < len(asked) * HeadSource.cost < 0.03 * 60

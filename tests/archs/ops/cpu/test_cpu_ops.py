@@ -222,7 +222,7 @@ def test_copy_entries():
     assert_twins(TARGETS["host"], "copy_entries", normal(0, 4, 10, 6), 3, 8, 16)
 
 
-@given(size=st.integers(1, 300), count=st.integers(1, 50))
+@given(size=st.integers(1, 3000), count=st.integers(1, 80))
 def test_largest(size, count):
     x = mx.round(normal(size, 3, size) * 4)
     x[1, size // 2], x[2, : size // 2] = mx.nan, -mx.inf
