@@ -16,12 +16,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import mlx_run
-from mlx_run.app.chat.conversation import Conversation, Message
 from mlx_run.app.chat.store import History
 from mlx_run.app.server.page.incremental import IncrementalMarkdown
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.browser import PANEL, running_chromium
+from support.chats import save
 
 QUESTION = "Explain sorting algorithms, with lists and Python code."
 # One promise, because Playwright's own polling would take time from the model.
@@ -67,7 +67,7 @@ def opened_page(model):
 def page_seconds(page, options):
     """From the click to the finished reply on the page. Returns the reply's text too."""
     history = History()
-    conversation = history.append(Conversation(options=options), Message("user", QUESTION))
+    conversation = save(QUESTION, options=options)
     page.evaluate("(id) => import('/app/static/chat.js').then((chat) => chat.open(id))", conversation.id)
     return page.evaluate(SECONDS_TO_REPLY), history.get(conversation.id).messages[-1].content
 
