@@ -1,6 +1,7 @@
 """Reading the APIs' requests. Clients add fields with each release, so one that we do not know is ignored."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
@@ -10,10 +11,13 @@ from mlx_run.app.exchange.options import REQUEST_NAMES, read_options
 from mlx_run.app.server.web.bodies import Body
 from mlx_run.app.server.web.errors import ParameterError
 from mlx_run.app.server.web.log import note_ignored
-from mlx_run.errors import InputError
+from mlx_run.errors import ContextOverflowError, InputError
 
 Json = dict[str, Any]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
+
+MAX_PARTS, MAX_TOOLS = 20_000, 2_000
+"""Many small objects are slow to read, and others would wait meanwhile."""
 
 UNSUPPORTED = "this server cannot honour it. Leave it out."
 STATELESS = "this server keeps no conversations. Send the whole history each time."
@@ -43,6 +47,7 @@ class Fields(Echoed):
         return data
 
     @classmethod
+    @cache
     def known(cls) -> set[str]:
         return {field.alias or name for name, field in cls.model_fields.items()}
 
@@ -66,9 +71,14 @@ class ApiRequest(Fields):
         for name, problem in {**OTHER_CONSTRAINTS, "lora": UNSUPPORTED, **cls.refused}.items():
             if data.get(name):
                 raise ParameterError(name, problem)
+        if sum(_size(data.get(name), "content") for name in ("messages", "input", "input_extra")) > MAX_PARTS:
+            raise ContextOverflowError(f"A request may hold {MAX_PARTS:,} messages and parts at most. Send fewer.")
+        if _size(data.get("tools"), "tools") > MAX_TOOLS:
+            raise ParameterError("tools", f"there may be {MAX_TOOLS:,} at most. Send fewer.")
         return data
 
     @classmethod
+    @cache
     def known(cls) -> set[str]:
         return {*super().known(), *REQUEST_NAMES, *cls.spellings}
 
@@ -82,6 +92,14 @@ class ApiRequest(Fields):
                 except InputError as error:
                     raise ParameterError(key, f"it {str(error).partition(' ')[2]}") from None
         return options | {name: value for name, value in more.items() if value is not None}
+
+
+def _size(items: Any, inner: str) -> int:
+    """An item with a list inside counts as that list's length."""
+    if not isinstance(items, list):
+        return 0
+    insides = (item.get(inner) if isinstance(item, dict) else None for item in items)
+    return sum(len(inside) or 1 if isinstance(inside, list) else 1 for inside in insides)
 
 
 def as_parts(content: Any) -> Any:

@@ -26,6 +26,7 @@ from mlx_run.app.server.apis.fields import (
 from mlx_run.app.server.apis.generation import Chat, Generation
 from mlx_run.app.server.web.errors import ParameterError
 from mlx_run.app.server.work.worker import Worker
+from mlx_run.errors import ContextOverflowError
 
 COUNTABLE = 200_000
 """A prompt is counted up to this or twice the context, whichever is more."""
@@ -155,7 +156,10 @@ class MessagesRequest(ApiRequest):
 
         def encode(model: Model) -> list[int]:
             limit = max(COUNTABLE, 2 * model.context_length)
-            return model.tokenizer.encode_chat(chat.messages, limit=limit, **chat.keywords)
+            try:
+                return model.tokenizer.encode_chat(chat.messages, limit=limit, **chat.keywords)
+            except ContextOverflowError as error:
+                raise ContextOverflowError(str(error), error.tokens, model.context_length) from None
 
         return {"input_tokens": len(await worker.call(self.model, encode))}
 

@@ -1,14 +1,29 @@
 """Reading request bodies."""
 
 import codecs
+import re
 from typing import Any, TypeVar
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from mlx_run.app.server.web.errors import ParameterError
 from mlx_run.errors import InputError
+
+MAX_BODY_BYTES = 4 * 2**20
+MAX_WITH_IMAGES = 32 * 2**20
+"""An agent sends again every screenshot that its tools have taken, though no model here sees one."""
+TOO_LARGE = (
+    f"The request's body is over the limit of {MAX_BODY_BYTES >> 20} MiB, or {MAX_WITH_IMAGES >> 20} MiB with the "
+    "images in tools' results. Send less."
+)
+_IMAGE_DATA = re.compile(rb'(?:"data": ?"|;base64,)[A-Za-z0-9+/=\\]{1000,}+')
+
+
+def body_limit(path: str) -> int:
+    return MAX_WITH_IMAGES if path.startswith(("/v1/chat/", "/v1/messages", "/v1/responses")) else MAX_BODY_BYTES
 
 
 class Body(BaseModel):
@@ -31,8 +46,12 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 async def read_body(request: Request, kind: type[AnyBody]) -> AnyBody:
+    body = b"".join([chunk async for chunk in request.stream()])  # which the request then does not keep
+    excess = len(body) - MAX_BODY_BYTES
+    if excess > 0 and excess > sum(image.end() - image.start() for image in _IMAGE_DATA.finditer(body)):
+        raise HTTPException(413, TOO_LARGE)
     try:
-        data = parse_json((await request.body()).removeprefix(codecs.BOM_UTF8))
+        data = parse_json(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise InputError(f"The request's body is not JSON in UTF-8: {error}.") from None
     if not isinstance(data, dict):

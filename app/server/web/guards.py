@@ -9,12 +9,11 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mlx_run.app.server.web.bodies import TOO_LARGE, body_limit
 from mlx_run.app.server.web.errors import error_response
 from mlx_run.app.server.work.settings import ServerSettings
 from mlx_run.errors import InputError
 
-MAX_BODY_BYTES = 4 * 2**20
-TOO_LARGE = f"The request's body is over the limit of {MAX_BODY_BYTES // 2**20} MiB. Send less."
 AUTHORITY = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[\w.-]+))(?::\d{1,5})?")
 
 
@@ -66,7 +65,7 @@ def _presents(headers: Headers, expected: str) -> bool:
     return any(hmac.compare_digest(offer.encode(), expected.encode()) for offer in offers)
 
 
-def _limited(receive: Receive) -> Receive:
+def _limited(receive: Receive, limit: int) -> Receive:
     """A chunked body declares no length, so it is counted as it comes."""
     size = 0
 
@@ -74,7 +73,7 @@ def _limited(receive: Receive) -> Receive:
         nonlocal size
         message = await receive()
         size += len(message.get("body", b""))
-        if size > MAX_BODY_BYTES:
+        if size > limit:
             raise HTTPException(413, TOO_LARGE)
         return message
 
@@ -98,7 +97,7 @@ class Guards:
                 self._check(scope["path"], Headers(scope=scope))
             except HTTPException as refusal:
                 return await error_response(scope, refusal)(scope, receive, send)
-        return await self._app(scope, _limited(receive), send)
+        return await self._app(scope, _limited(receive, body_limit(scope.get("path", ""))), send)
 
     def _check(self, path: str, headers: Headers) -> None:
         host = headers.get("host", "").lower()
@@ -109,7 +108,7 @@ class Guards:
         is_invited = origin in self._origins and not path.startswith("/app/")
         if not (is_invited or (linked and origin == f"http://{host}")):
             raise HTTPException(403, "The request's Origin is another web page. --allow-origin lets one use the APIs.")
-        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        if int(headers.get("content-length", 0)) > body_limit(path):
             raise HTTPException(413, TOO_LARGE)
         if path in ("/", "/health") or path.startswith("/app/static/"):
             return

@@ -3,6 +3,7 @@
 import asyncio
 
 import anthropic
+import httpx
 import pytest
 from pydantic import BaseModel
 from pydantic_ai import Agent, NativeOutput
@@ -78,3 +79,15 @@ def test_anthropics_tool_runner(url, script, stream):
         )
         assert runner.until_done().content[-1].text == '{"degrees": 7}'
     assert [QUESTION in prompt for prompt in script.prompts] == [True] * 3
+
+
+def test_an_agents_later_requests_read_only_what_is_new(url):
+    """As Codex sends them: the server's own items, echoed, and then each result."""
+    tools = [{"type": "function", "name": name} for name in ("home_of", "degrees_in")]
+    items, known = [{"role": "developer", "content": "Be exact. " * 60}, {"role": "user", "content": QUESTION}], 0
+    for result in ("Oslo", "7", None):
+        answer = httpx.post(f"{url}/v1/responses", json={"input": items, "tools": tools}, timeout=60).json()
+        assert answer["usage"]["input_tokens_details"]["cached_tokens"] >= known
+        known, last = answer["usage"]["input_tokens"], answer["output"][-1]
+        items += [*answer["output"], {"type": "function_call_output", "call_id": last.get("call_id"), "output": result}]
+    assert last["content"][0]["text"] == '{"degrees": 7}'

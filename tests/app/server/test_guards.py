@@ -11,7 +11,7 @@ from support.server import client_for, running_server
 
 from mlx_run.app.server.application import create_app
 from mlx_run.app.server.serving import serve
-from mlx_run.app.server.web.guards import MAX_BODY_BYTES
+from mlx_run.app.server.web.bodies import MAX_BODY_BYTES
 from mlx_run.app.server.web.secret import page_secret
 from mlx_run.app.server.work.settings import ServerSettings
 from mlx_run.app.server.work.worker import Worker
@@ -61,6 +61,16 @@ def test_body_limit(http, chunked):
     refusal = post(MAX_BODY_BYTES + 1)
     assert refusal.status_code == 413
     assert "4 MiB" in refusal.json()["error"]["message"]
+
+
+def test_only_images_may_take_a_body_past_the_limit(http):
+    def post(part):
+        result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [part]}]}
+        return http.post("/v1/messages", json={"messages": [result], "max_tokens": 1}).status_code
+
+    data = "a" * MAX_BODY_BYTES
+    assert post({"type": "image", "source": {"type": "base64", "data": data}}) == 200
+    assert post({"type": "text", "text": data}) == 413
 
 
 def test_api_key_and_page_secret_each_open_only_their_own(tiny):

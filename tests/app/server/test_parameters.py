@@ -57,6 +57,8 @@ TOOL = {"type": "function", "function": {"name": "f"}}
         (RESPONSES, {"conversation": "conv_1"}, "whole history"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "only text"),
+        (RESPONSES, {"input": HELLO * 20_001}, "20,000 messages"),
+        (RESPONSES, {"tools": [{"type": "namespace", "name": "a", "tools": [{"name": "f"}] * 2001}]}, "`tools`"),
         (RESPONSES, {"input": []}, "input"),
         (RESPONSES, {"tool_choice": {"type": "web_search"}}, "tool_choice"),
         (INFILL, {"grammar": "root ::= x"}, "grammar"),
