@@ -15,7 +15,7 @@ from functools import cache, reduce
 import mlx.core as mx
 
 from mlx_run.quant.cpu.layout import Layout, Span
-from mlx_run.quant.cpu.shuffles import x86
+from mlx_run.quant.cpu.shuffles import kept, x86
 from mlx_run.quant.forms import DENSE, MXFP8
 from mlx_run.quant.jit.assembly import assign, target
 from mlx_run.quant.jit.control import Variable
@@ -56,7 +56,7 @@ class Arithmetic:
         return [each.view(U32) for each in x]
 
     def entry(self, span: Span, index: int) -> Value:
-        return span.weight(index).view(U32)
+        return self.layout.weight(span, index).view(U32)
 
     def add_products(self, sums: list[list[Variable]], units: list[Unit], records: list[Pointer]) -> None:
         """Add each record times each unit to `sums` [record][unit]. A record's words may be scalars or vectors."""
@@ -86,10 +86,10 @@ class PairArithmetic(Arithmetic):
     weights_in_step = 2
 
     def encode(self, x: list[Value]) -> list[Value]:
-        return _packed([narrow(each, BF16).to(U32) for each in x], 2)
+        return [_pairs([narrow(each, BF16) for each in x[i : i + 2]]) for i in range(0, len(x), 2)]
 
     def entry(self, span: Span, index: int) -> Value:
-        return span.words[index]
+        return _pairs(span.words[2 * index : 2 * index + 2])
 
     def accumulate(self, partial: Value, operand: Value, word: Value) -> Value:
         a, b = (f"<32 x bfloat> {assign(f'bitcast {pairs} to <32 x bfloat>')}" for pairs in (operand, word))
@@ -125,7 +125,7 @@ class ByteArithmetic(Arithmetic):
         return _packed(codes, 4)
 
     def entry(self, span: Span, index: int) -> Value:
-        return span.bytes(index) if index < self.steps else span.scaling[index - self.steps].view(U32)
+        return self.layout.bytes(span, index) if index < self.steps else span.scaling[index - self.steps].view(U32)
 
     def add_products(self, sums: list[list[Variable]], units: list[Unit], records: list[Pointer]) -> None:
         layout, size = self.layout, self.steps // self.layout.parts
@@ -163,8 +163,7 @@ class SmallByteArithmetic(ByteArithmetic):
     def accumulate(self, partial: Value, operand: Value, word: Value) -> Value:
         name = x86("pmaddubs.w" if target().has_avx512 else "pmadd.ub.sw")
         products = call(name, I16 * (2 * word.lanes), operand.view(U8), word.view(I8))
-        # Saturating, although it never does: LLVM would regroup plain additions, and run out of registers.
-        return call("llvm.sadd.sat", products.type, partial.view(I16), products).view(I32)
+        return kept((partial.view(I16) + products).view(I32))
 
 
 class LargeByteArithmetic(ByteArithmetic):
@@ -178,11 +177,15 @@ class LargeByteArithmetic(ByteArithmetic):
     def entry(self, span: Span, index: int) -> Value:
         if index >= self.steps:
             return super().entry(span, index)
-        pairs = span.bytes(index // 2).view(U16)
+        pairs = self.layout.bytes(span, index // 2).view(U16)
         return (pairs >> 8 if index % 2 else pairs & 255).view(U32)
 
     def accumulate(self, partial: Value, operand: Value, word: Value) -> Value:
-        return partial + _pair_products(operand, word)
+        return kept(partial + _pair_products(operand, word))
+
+
+def _pairs(halves: list[Value]) -> Value:
+    return halves[0].pick(range(2 * halves[0].lanes), halves[1]).view(U32)
 
 
 def _pair_products(a: Value, b: Value) -> Value:

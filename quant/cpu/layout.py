@@ -1,13 +1,14 @@
-"""Reading any form: a span of a row at a time, with a unit of consecutive weights in each lane."""
+"""Reading any form: a span of a row at a time, with a unit of weights in each lane."""
 
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_run.quant.cpu.shuffles import look_up_bytes, rotated, spread, words_at
-from mlx_run.quant.forms import DENSE, MXFP8, NVFP4, Affine, Floating, Form
+from mlx_run.quant.cpu.shuffles import EACH_BYTE, field, look_up_bytes, spread, words_at
+from mlx_run.quant.forms import MXFP8, NVFP4, Affine, Dense, Floating, Form
 from mlx_run.quant.jit.assembly import target
 from mlx_run.quant.jit.control import Variable, stack, when
 from mlx_run.quant.jit.numbers import small_float, widen
@@ -18,15 +19,16 @@ from mlx_run.quant.jit.values import (
     F16,
     F32,
     I32,
+    I64,
     U8,
     U16,
     U32,
+    Index,
     Pointer,
     Value,
     call,
     fma,
     maximum,
-    minimum,
 )
 from mlx_run.quant.jit.vectors import Whole, prefetch, unzip
 from mlx_run.quant.packed import Packed
@@ -34,9 +36,13 @@ from mlx_run.quant.planes import Planes
 
 NUMBER_TYPES = {mx.float32: F32, mx.float16: F16, mx.bfloat16: BF16}
 
-_EACH_BYTE = 0x01010101
 _E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
-_SPARE_WEIGHTS = 64  # the loads of a span may reach this far past it
+_SPARE_WEIGHTS = 256  # the loads of a span may reach this far past it
+
+
+class Span(NamedTuple):
+    words: list[Value]
+    scaling: list[Value]
 
 
 def span_lanes(lanes: int) -> int:
@@ -54,12 +60,12 @@ class Layout:
 
     @staticmethod
     def of(weight: Packed) -> "Layout":
-        layout = {Planes: PlaneLayout, Affine: AffineLayout, Floating: FloatingLayout}.get(type(weight.form), Layout)
-        return layout(weight.form, weight.arrays[-1].dtype)
+        layout = {Dense: DenseLayout, Affine: AffineLayout, Floating: FloatingLayout, Planes: PlaneLayout}
+        return layout[type(weight.form)](weight.form, weight.arrays[-1].dtype)
 
-    @property
-    def unit(self) -> int:
-        return 16 if self.form == DENSE else 32
+    unit = 32
+    is_consecutive = True
+    """Whether a unit's weights are. Otherwise the lanes take the span's weights in turn."""
 
     @property
     def parts(self) -> int:
@@ -100,7 +106,7 @@ class Layout:
         return [weights * share.numerator // share.denominator for share in shares]
 
     def words(self, codes: Pointer) -> list[Value]:
-        lanes, count = span_lanes(target().lanes), self.unit * (self.form.bits or 8 * self.dtype.size) // 32
+        lanes, count = span_lanes(target().lanes), self.unit * self.form.bits // 32
         if count % 4 and target().has_avx512:
             return unzip([codes.view(U32 * lanes)[i] for i in range(count)])
         fours = (words_at(codes, [lane * count + first for lane in range(lanes)]) for first in range(0, count, 4))
@@ -114,11 +120,22 @@ class Layout:
             low = words[index] >> shift
             return spread(low | (words[index + 1] << (32 - shift)) if shift + 4 * bits > 32 else low, bits)
         word, place = divmod(step, 8 // bits)
-        return (words[word] >> (place * bits)) & ((2**bits - 1) * _EACH_BYTE)
+        return (words[word] >> (place * bits)) & ((2**bits - 1) * EACH_BYTE)
 
     def scaling(self, arrays: list[Pointer]) -> list[Value]:
         """The scale of each part, and then any biases."""
         return []
+
+    def bytes(self, span: Span, step: int) -> Value:
+        codes = self.codes(span.words, step)
+        return codes if self.table == list(range(len(self.table))) else look_up_bytes(self.table, codes)
+
+    def weight(self, span: Span, index: int) -> Value:
+        """One of each unit, as float32."""
+        (step, place), part = divmod(self.order.index(index), 4), index * self.parts // self.unit
+        byte, scale = (self.bytes(span, step) >> 8 * place) & 255, span.scaling[part] * self.fraction
+        value = small_float(byte, 4, 3) if self.form == MXFP8 else (byte.view(I32) - self.offset).to(F32)
+        return fma(value, scale, span.scaling[self.parts + part]) if self.has_biases else value * scale
 
     def _by_lane(self, array: Pointer, weights: int, stride: int = 1, first: int = 0) -> Value:
         """Each lane's element of an array that has `stride` of them for so many weights."""
@@ -131,6 +148,17 @@ class Layout:
         """For each part, its number of so many bits, at the top of a word."""
         both = self._by_lane(array.view(U16 if bits * self.parts == 16 else U8), self.unit).to(U32)
         return [both << (32 - bits * (part + 1)) for part in range(self.parts)]
+
+
+class DenseLayout(Layout):
+    unit, is_consecutive = 16, False
+
+    def words(self, codes: Pointer) -> list[Value]:
+        numbers = codes.view(NUMBER_TYPES[self.dtype] * span_lanes(target().lanes))
+        return [numbers[i] for i in range(self.unit)]
+
+    def weight(self, span: Span, index: int) -> Value:
+        return widen(span.words[index])
 
 
 class AffineLayout(Layout):
@@ -169,6 +197,11 @@ class PlaneLayout(Layout):
     def order(self) -> list[int]:
         return list(range(self.unit))
 
+    @property
+    def _stays_shifted(self) -> bool:
+        """If a lane's codes all lie at one shift, dividing its scale is cheaper. Only VNNI takes bytes so large."""
+        return target().has_vnni and self.form.has_minimums and len(self.form.planes) == 1
+
     def _places(self, plane: int, step: int) -> tuple[list[int], list[int]]:
         """For each lane, the word of the span that has this plane's bits for the step, and their shift."""
         form, words, shifts = self.form, [], []
@@ -185,10 +218,12 @@ class PlaneLayout(Layout):
         return [word for plane in planes for step in (0, 4) for word in words_at(codes, self._places(plane, step)[0])]
 
     def codes(self, words: list[Value], step: int) -> Value:
+        if self._stays_shifted:
+            return words[step] & U32.of((2**self.form.bits - 1 << shift) * EACH_BYTE for shift in self._places(0, 0)[1])
         codes, below = U32(0), 0
         for plane, (bits, _) in enumerate(self.form.planes):
-            moved = rotated(words[8 * plane + step], self._places(plane, step)[1], below)
-            codes, below = codes | (moved & ((2**bits - 1 << below) * _EACH_BYTE)), below + bits
+            codes |= field(words[8 * plane + step], bits, self._places(plane, step)[1], below)
+            below += bits
         return codes
 
     def scaling(self, arrays: list[Pointer]) -> list[Value]:
@@ -199,6 +234,8 @@ class PlaneLayout(Layout):
         words = self._group_words(arrays[1], form.scale_bits)
         if not form.has_minimums:
             return [units[0] * (word.view(I32) >> 24).to(F32) for word in words]
+        if self._stays_shifted:
+            units[0] *= F32.of(2.0**-shift for shift in self._places(0, 0)[1])
         scales = [units[0] * (word << half >> (32 - half)).view(I32).to(F32) for word in words]
         return scales + [-(units[1] * (word >> (32 - half)).view(I32).to(F32)) for word in words]
 
@@ -215,47 +252,34 @@ class Weights:
     def span(self) -> int:
         return span_lanes(target().lanes) * self.layout.unit
 
-    def prefetch(self, first: Value, once: bool = False) -> None:
-        for array, start, size in zip(
-            self.arrays, self.layout.nbytes(first), self.layout.nbytes(self.span), strict=False
-        ):
-            prefetch(array + start, size, once)
+    def at(self, first: Value) -> "Weights":
+        """Those from the given one on."""
+        starts = zip(self.arrays, self.layout.nbytes(first), strict=False)
+        return Weights(self.layout, [array + start for array, start in starts], self.size - first)
 
-    def read(self, first: Value) -> "Span":
-        """A row's last span goes on into the next row, and meets zeros there. The stack's last one is copied."""
-        layout = self.layout
-        pairs = zip(self.arrays, layout.nbytes(first), strict=False)
-        starts = [Variable(Value(ADDRESS, (array + start).name)) for array, start in pairs]
-        with when(call("llvm.expect", BOOL, first + (self.span + _SPARE_WEIGHTS) > self.size, BOOL(0))):
-            left = layout.nbytes(minimum(self.size - first, self.span))
-            for start, size, room in zip(starts, left, layout.nbytes(2 * self.span), strict=True):
-                padded = stack(U8 * room)
-                padded[0] = 0
-                call("llvm.memcpy", None, padded, start.value, size, BOOL(0))
-                start.value = Value(ADDRESS, padded.name)
-        codes, *scaling = (Pointer(U8, start.value.name) for start in starts)
-        return Span(layout, layout.words(codes), layout.scaling(scaling))
+    def padded(self, count: int) -> "Weights":
+        """These, or near the stack's end a copy, of which so many can be read.
 
+        So no load needs a mask: a row's last span goes on into the next row, and meets zeros there.
+        """
+        starts, rooms = (
+            [Variable(Value(ADDRESS, a.name)) for a in self.arrays],
+            self.layout.nbytes(count + _SPARE_WEIGHTS),
+        )
+        with when(call("llvm.expect", BOOL, self.size < count + _SPARE_WEIGHTS, BOOL(0))):
+            for start, size, room in zip(starts, self.layout.nbytes(self.size), rooms, strict=True):
+                call("llvm.memset", None, copy := stack(U8, room), U8(0), I64(room), BOOL(0))
+                call("llvm.memcpy", None, copy, start.value, size, BOOL(0))
+                start.value = Value(ADDRESS, copy.name)
+        return Weights(self.layout, [Pointer(U8, start.value.name) for start in starts], I64(count))
 
-@dataclass(frozen=True)
-class Span:
-    layout: Layout
-    words: list[Value]
-    scaling: list[Value]
+    def _of_span(self, index: Index) -> list[Pointer]:
+        return [array + index * size for array, size in zip(self.arrays, self.layout.nbytes(self.span), strict=True)]
 
-    def bytes(self, step: int) -> Value:
-        codes, table = self.layout.codes(self.words, step), self.layout.table
-        return codes if table == list(range(len(table))) else look_up_bytes(table, codes)
+    def prefetch(self, span: Index, once: bool = False) -> None:
+        for array, size in zip(self._of_span(span), self.layout.nbytes(self.span), strict=True):
+            prefetch(array, size, once)
 
-    def weight(self, index: int) -> Value:
-        """One of each unit, as float32."""
-        layout = self.layout
-        if layout.form == DENSE:
-            word, place = divmod(index * layout.dtype.size, 4)
-            number = NUMBER_TYPES[layout.dtype]
-            return self.words[word].view(F32) if number == F32 else widen((self.words[word] >> 8 * place).to(number))
-        step, place = divmod(layout.order.index(index), 4)
-        byte, part = (self.bytes(step) >> 8 * place) & 255, index * layout.parts // layout.unit
-        value = small_float(byte, 4, 3) if layout.form == MXFP8 else (byte.view(I32) - layout.offset).to(F32)
-        scale = self.scaling[part] * layout.fraction
-        return fma(value, scale, self.scaling[layout.parts + part]) if layout.has_biases else value * scale
+    def read(self, span: Index) -> Span:
+        codes, *scaling = self._of_span(span)
+        return Span(self.layout.words(codes), self.layout.scaling(scaling))

@@ -24,8 +24,9 @@ def look_up(
     weights, lanes = Weights(layout, [codes, second, third], rows * columns), span_lanes(target().lanes)
     turned = stack(F32, weights.span)
     with loop(columns, step=weights.span) as column:
-        span = weights.read(ids[token] * columns + column)
+        span = weights.at(ids[token] * columns + column).padded(weights.span).read(0)
         for index in range(layout.unit):
-            turned[index * lanes] = span.weight(index) * factor
+            turned[index * lanes] = layout.weight(span, index) * factor
         with loop(minimum(columns - column, weights.span)) as at:
-            out[token * columns + column + at] = turned[at % layout.unit * lanes + at // layout.unit]
+            place = at % layout.unit * lanes + at // layout.unit if layout.is_consecutive else at
+            out[token * columns + column + at] = turned[place]

@@ -17,9 +17,6 @@ from mlx_run.quant.jit.target import Target
 from mlx_run.quant.jit.vectors import CACHE_LINE, ceil_div
 from mlx_run.quant.packed import Packed
 
-# A block's records should stay in the second-level cache, yet be enough to pay for reading the matrix again.
-_BLOCK_BYTES, _SMALLEST_BLOCK = 400_000, 48
-
 
 class _Method(NamedTuple):
     multiply: Launch
@@ -59,7 +56,7 @@ class Operand:
         return _Method(
             multiply(self._target, arithmetic=self._arithmetic),
             by_chain,
-            min(max(_BLOCK_BYTES // (4 * self._token_words), _SMALLEST_BLOCK), max_tokens),
+            max_tokens,
             ceil_div(self.rows, task_rows),
             (*self._arrays, size, self.rows, self._columns, self._factor, task_rows),
         )

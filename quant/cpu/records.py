@@ -31,8 +31,8 @@ def write_records(
     Zeros follow the last column. The records start at a cache line, so `records` must be that much longer.
     """
     lanes, unit, section = span_lanes(target().lanes), arithmetic.layout.unit, arithmetic.section
-    numbers = stack(F32, section)
-    turned = stack(F32 * lanes, section // lanes)
+    numbers, is_consecutive = stack(F32, section), arithmetic.layout.is_consecutive
+    turned = (stack(F32, section) if is_consecutive else numbers).view(F32 * lanes)
     words = stack(U32 * lanes, chain_words(arithmetic, lanes, section))
     with loop(columns, step=section) as column:
         count = minimum(columns - column, section)
@@ -40,12 +40,13 @@ def write_records(
         call("llvm.memcpy", None, numbers, x + (token * columns + column), count * 4, BOOL(0))
         call("llvm.memset", None, numbers + count, U8(0), (spans * (lanes * unit) - count) * 4, BOOL(0))
         largest = Variable((I32 * lanes)(0))
-        with loop(spans) as span, loop(unit, step=lanes) as at:
-            first = numbers + (span * (lanes * unit) + at)
-            for i, vector in enumerate(transpose([(first + lane * unit).load(lanes) for lane in range(lanes)])):
-                turned[span * unit + at + i] = vector
-                # Compared as integers, infinity and NaN are the largest, and so reach the output through the scale.
-                largest.value = maximum(largest.value, abs(vector).view(I32))
+        if is_consecutive:
+            with loop(spans) as span, loop(unit, step=lanes) as at:
+                first = numbers + (span * (lanes * unit) + at)
+                for i, vector in enumerate(transpose([(first + lane * unit).load(lanes) for lane in range(lanes)])):
+                    turned[span * unit + at + i] = vector
+                    # As integers, infinity and NaN are the largest, and so reach the output through the scale.
+                    largest.value = maximum(largest.value, abs(vector).view(I32))
         scale = inverse = (F32 * lanes)(1)
         if arithmetic.is_scaled:
             size = maximum(largest.value.view(F32), 1e-30)

@@ -18,7 +18,7 @@ from mlx_run.quant.jit.vectors import ceil_div, transpose
 MAX_TOKENS = 8
 TASK_BYTES = 1 << 16
 _TOGETHER = (1, 2, 3, 4, 6, MAX_TOKENS)
-_AHEAD = 4096  # bytes of codes
+_AHEAD = 8192  # bytes of codes
 # Rows are taken a slab of sections at a time if the tokens' records would not stay in the first-level cache.
 _RECORD_BYTES = 22_000
 
@@ -31,26 +31,28 @@ def multiply(number: Int, product: Product, *, arithmetic: Arithmetic) -> None:
     slab = I64(held) // task.tokens * section
     chains = stack(F32 * lanes, held * lanes)  # [section, token, row]
     results = stack(F32 * lanes, MAX_TOKENS)
-    lead = where(columns > slab, columns * lanes, _AHEAD * 8 // (arithmetic.layout.form.bits or 16))
+    lead = where(columns > slab, columns * lanes, _AHEAD * 8 // (arithmetic.layout.form.bits or 16) + columns)
     ahead = Variable((task.rows_before + task.row) * columns + lead)
 
     def sum_chains(together: int, first_row: Value, start: Value, end: Value) -> None:
         tokens = [minimum(task.tokens - 1, i) for i in range(together)]  # spare ones repeat the last
         records = [task.records(token).view(U32 * lanes) for token in tokens]
-        with loop(minimum(product.rows - first_row, lanes)) as row, loop(end, start=start, step=section) as column:
-            sums = [[Variable((F32 * lanes)(0))] for _ in tokens]
-            first, word = (
-                (task.rows_before + first_row + row) * columns,
-                Variable(column // section * product.chain_size + 1),
-            )
-            with loop(stop := minimum(column + section, end), start=column, step=weights.span) as at:
-                weights.prefetch(ahead.value, once=together == 1)
-                ahead.value += minimum(stop - at, weights.span)
-                unit = partial(arithmetic.entry, weights.read(first + at))
-                arithmetic.add_products(sums, [unit], [record + word.value for record in records])
-                word.value += arithmetic.record_words
-            for token, (running,) in zip(tokens, sums, strict=True):
-                chains[((column - start) // section * task.tokens + token) * lanes + row] = running.value
+        height = target().registers // 16  # rows at once, which share the loads of the records
+        rows = minimum(product.rows - first_row, lanes)
+        with loop(rows, step=height) as row, loop(end, start=start, step=section) as column:
+            sums = [[Variable((F32 * lanes)(0)) for _ in range(height)] for _ in tokens]
+            firsts = [(task.rows_before + first_row + minimum(row + i, rows - 1)) * columns for i in range(height)]
+            parts, coming = [weights.at(first + column).padded(section) for first in firsts], weights.at(ahead.value)
+            ahead.value += (count := minimum(end - column, section)) * height
+            with loop(ceil_div(count, weights.span)) as span:
+                for i in range(height):
+                    coming.prefetch(span * height + i, once=together == 1)
+                word = column // section * product.chain_size + 1 + span * arithmetic.record_words
+                units = [partial(arithmetic.entry, part.read(span)) for part in parts]
+                arithmetic.add_products(sums, [*units], [record + word for record in records])
+            for token, variables in zip(tokens, sums, strict=True):
+                for i, running in enumerate(variables):
+                    chains[((column - start) // section * task.tokens + token) * lanes + row + i] = running.value
 
     with loop(minimum(task.row + product.task_rows, product.rows), start=task.row, step=lanes) as first_row:
         with loop(task.tokens) as token:

@@ -17,7 +17,7 @@ from mlx_run.quant.jit.vectors import ceil_div, transpose
 
 REGISTERS = 2
 MAX_TOKENS = 192
-_CACHED_BYTES = 25_000  # of the panel, which stay in the first-level cache while all the tokens pass
+_CACHED_BYTES = 26_000  # of the panel, which stay in the first-level cache while all the tokens pass
 
 
 class _Panel:
@@ -27,17 +27,18 @@ class _Panel:
         self._task, self._arithmetic, self.lanes = task, arithmetic, span_lanes(target().lanes)
         self.weights = task.product.weights(arithmetic.layout)
         self.vectors = REGISTERS * target().lanes // self.lanes
-        self._chain = arithmetic.section // self.weights.span * arithmetic.entries * self.vectors
+        # One spare vector, or all the chains would compete for the same sets of the cache.
+        self._chain = arithmetic.section // self.weights.span * arithmetic.entries * self.vectors + 1
         self._entries = stack(U32 * self.lanes, self.lanes * self._chain)
         self.cached_chains = max(1, _CACHED_BYTES // (self._chain * 4 * self.lanes))
 
     def fill(self, column: Value, count: Value) -> None:
         task, lanes, entries = self._task, self.lanes, self._arithmetic.entries
-        squares = stack(U32 * lanes, entries * lanes)
-        with loop(self.vectors) as vector, loop(ceil_div(count, self.weights.span)) as span:
+        squares, size = stack(U32 * lanes, entries * lanes), self.weights.span
+        with loop(self.vectors) as vector, loop(ceil_div(count, size)) as span:
             with loop(lanes) as lane:
                 row = task.rows_before + minimum(task.row + vector * lanes + lane, task.product.rows - 1)
-                read = self.weights.read(row * task.product.columns + column + span * self.weights.span)
+                read = self.weights.at(row * task.product.columns + column + span * size).padded(size).read(0)
                 for entry in range(entries):
                     squares[entry * lanes + lane] = self._arithmetic.entry(read, entry)
             with loop(entries) as index:
@@ -51,8 +52,8 @@ class _Panel:
 
 @kernel
 def multiply(number: Int, product: Product, *, arithmetic: Arithmetic) -> None:
-    task, section = product.task(number), arithmetic.section
-    panel, together = _Panel(task, arithmetic), 6 if target().registers == 32 else 4
+    task, section, layout = product.task(number), arithmetic.section, arithmetic.layout
+    panel, together = _Panel(task, arithmetic), 6 if target().registers == 32 else 3
     lanes, vectors, passes = panel.lanes, panel.vectors, ceil_div(task.tokens, together)
     results, records = stack(F32 * lanes, MAX_TOKENS * vectors), stack(ADDRESS, MAX_TOKENS)
     with loop(passes * together) as token:  # spare ones repeat the last
@@ -63,7 +64,7 @@ def multiply(number: Int, product: Product, *, arithmetic: Arithmetic) -> None:
     due = Variable(ahead.value)
     with loop(product.columns, step=section) as column:
         count = minimum(product.columns - column, section)
-        units = ceil_div(count, arithmetic.layout.unit)
+        units = ceil_div(count, layout.unit) if layout.is_consecutive else ceil_div(count, panel.weights.span) * lanes
         chains = minimum(units, lanes)
         pace = ceil_div(count * (vectors * lanes), passes * chains)
         panel.fill(column, count)
@@ -74,7 +75,7 @@ def multiply(number: Int, product: Product, *, arithmetic: Arithmetic) -> None:
         ):
             due.value += pace  # the next tile is fetched at an even pace
             with while_(lambda: ahead.value < due.value):
-                panel.weights.prefetch(ahead.value)
+                panel.weights.at(ahead.value).prefetch(0)
                 ahead.value += panel.weights.span
             start = (column // section * lanes + chain) * product.chain_size
             heads = [Pointer(U32, records[turn * together + t].name) + start for t in range(together)]

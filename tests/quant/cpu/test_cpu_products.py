@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -6,13 +8,15 @@ from hypothesis import strategies as st
 from support.cpu import ALL_TARGETS, TARGETS, normal, random_weight, relative_error, wide
 
 from mlx_run.quant.cpu.products import CpuProducts
-from mlx_run.quant.forms import DENSE, MLX_FORMS, MXFP8, NVFP4, Affine
+from mlx_run.quant.forms import AFFINE_BITS, DENSE, MXFP4, MXFP8, NVFP4, Affine
 from mlx_run.quant.planes import PLANES
 
-ALL_FORMS = (DENSE, *MLX_FORMS, *PLANES.values())
+# The kernels treat an affine form's bits and its group apart, so not every pair is compiled.
+AFFINE = [Affine(bits, group) for bits, group in zip(AFFINE_BITS, (128, 64, 32, 32, 128, 64), strict=True)]
+ALL_FORMS = (DENSE, NVFP4, MXFP4, MXFP8, *AFFINE, *PLANES.values())
 Q3_K, Q4_K, Q6_K, IQ4_XS = (PLANES[name] for name in ("Q3_K", "Q4_K", "Q6_K", "IQ4_XS"))
 Q4, Q5, Q8 = Affine(4, 32), Affine(5, 32), Affine(8, 64)
-ROUNDED = 0.015  # int8 activations: a step is 1/127 of the largest of up to 256
+ROUNDED = 0.012  # int8 activations: a step is 1/127 of the largest of up to 256
 EXACT = 2e-6
 
 # Every form on the host; on other processors, one form for each path through the generator.
@@ -21,6 +25,7 @@ CASES = [
     *(("host", form, mx.float32) for form in ALL_FORMS if form in (DENSE, Q4, Q5, Q8, NVFP4, Q4_K, Q6_K, IQ4_XS)),
     *(("host", form, mx.bfloat16) for form in (DENSE, Q4)),
     *((name, form, mx.float16) for name in ALL_TARGETS if name != "host" for form in (Q5, Q8, Q6_K)),
+    *(("avx2", form, mx.float16) for form in (Q4, PLANES["Q5_K"], PLANES["IQ2_XS"]) if "avx2" in TARGETS),
     *((name, form, mx.float16) for name in TARGETS if name != "host" for form in (DENSE, NVFP4, Q3_K, Q4_K, IQ4_XS)),
 ]
 
@@ -41,15 +46,27 @@ def test_linear_matches_float64_and_does_not_depend_on_the_batch(target, form, d
     got = products.linear(x, (weight,))
     assert mx.array_equal(products.linear(x[-3:], (weight,)), got[-3:])
     is_exact = dtype == mx.float32 or form == MXFP8 or (form == DENSE and dtype == mx.float16) or target == "sse2"
-    assert relative_error(got, wide(x) @ values.T) < (EXACT if is_exact else ROUNDED)
+    typical = np.sqrt((wide(x) ** 2 @ values.T**2).sum())  # a few results can all be small by chance
+    assert np.linalg.norm(wide(got) - wide(x) @ values.T) <= typical * (EXACT if is_exact else ROUNDED)
 
 
-@pytest.mark.parametrize("form", [Q4, Q5, Q8, NVFP4, Q3_K, Q4_K], ids=str)
-def test_rounding_the_activations_is_the_only_error(form):
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize("form", [Q5, Q8, NVFP4, Q3_K, Q4_K, Q6_K, IQ4_XS], ids=str)
+def test_rounding_the_activations_is_the_only_error(form, target):
     weight, values = random_weight(0, form, mx.float16, 40, 768)
     x = np.random.default_rng(0).integers(-127, 128, (7, 768)).astype(np.float32)
-    x[:, ::16] = 127
-    assert relative_error(CpuProducts(mx.float16, rounds=True).linear(mx.array(x), (weight,)), x @ values.T) < EXACT
+    x[:, ::16], x[0] = 127, 127
+    got = CpuProducts(mx.float16, target, rounds=True).linear(mx.array(x), (weight,))
+    assert relative_error(got, x @ values.T) < EXACT
+
+
+@pytest.mark.skipif("avx2" not in TARGETS, reason="needs AVX2")
+@pytest.mark.parametrize("form", [Q4, Q5, Q8, Q6_K, IQ4_XS], ids=str)
+def test_the_largest_codes_do_not_overflow_16_bits(form):
+    weight, _ = random_weight(0, form, mx.float16, 8, 256)
+    weight, x = replace(weight, codes=mx.full(weight.codes.shape, 2**32 - 1, mx.uint32)), mx.ones((1, 256))
+    got = CpuProducts(mx.float16, TARGETS["avx2"], rounds=True).linear(x, (weight,))
+    assert relative_error(got, wide(form.decode(weight.arrays)).sum(axis=1)[None]) < 1e-5
 
 
 def test_a_token_has_the_same_bits_in_any_batch():

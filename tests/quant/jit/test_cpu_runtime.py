@@ -52,13 +52,15 @@ def applied(target, x, number=None):
 def run_script(body, home):
     """In a new process, in which `visit()` runs a kernel on the pool and checks it."""
     start = """
-import os, sys, time, numpy as np
+import os, sys, time, mlx.core as mx, numpy as np
 from mlx_run.quant.jit import compiler
 from mlx_run.quant.jit.target import host
-from mlx_run.archs.ops.cpu.rowwise import mix
+from mlx_run.quant.forms import DENSE
+from mlx_run.quant.cpu.layout import DenseLayout
+from mlx_run.quant.cpu.lookup import look_up
 def visit():
-    out = np.zeros((500, 40), np.float32)
-    mix(host())(500, np.ones((500, 40), np.float32), np.full(500, 2, np.float32), 1, out, 40)
+    out, kernel = np.zeros((500, 40), np.float32), look_up(host(), layout=DenseLayout(DENSE, mx.float32))
+    kernel(500, np.arange(500), np.ones((500, 40), np.float32), None, None, 500, 40, 2, out)
     assert (out == 2).all()
 """
     environment = {**os.environ, "MLX_RUN_HOME": str(home)}
