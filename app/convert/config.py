@@ -8,12 +8,14 @@ from mlx_run.archs.load.values import Values
 from mlx_run.archs.ops.devices import dtype_name
 from mlx_run.quant.forms import DENSE
 
-_KEPT_FROM_SOURCE = ("architectures", "bos_token_id", "pad_token_id")
+_KEPT_FROM_SOURCE = ("bos_token_id", "pad_token_id")
 
 
 def folder_config(blueprint: Blueprint, parameters: Parameters, stop_ids: list[int]) -> Values:
     values = {"model_type": blueprint.family.model_types[0]} | blueprint.config.saved()
     source = blueprint.checkpoint.metadata
+    if source.get("model_type") == values["model_type"] and "architectures" in source:
+        values["architectures"] = source["architectures"]
     values |= {name: source[name] for name in _KEPT_FROM_SOURCE if name in source}
     values |= {
         "tie_word_embeddings": parameters.is_tied,

@@ -129,7 +129,7 @@ class Gemma4Layer(gemma3.GemmaLayer):
         stream, branch = super().leave(ops, stream, mixed, inputs)
         if moe := self.mixture:
             routed = moe.experts(ops, ops.norm(stream, moe.before), ops.norm(stream, moe.router_norm))
-            dense = ops.norm(branch.values, moe.after_dense).astype(mx.float32)
+            dense = ops.norm(branch.values, moe.after_dense)
             branch = Branch(ops.add_norm(dense, Branch(routed.values, norm=moe.after), self.after_mlp)[1])
         if self.own_input and inputs is not None:
             stream = ops.add(stream, branch)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from operator import itemgetter
 
-import mlx.core as mx
 import numpy as np
 
 from mlx_run.archs.decoder import Decoder
@@ -103,11 +102,13 @@ def _experts(binder: Binder, config: Settings) -> Experts:
         binder.keep(name, weight)
         binder.saved_as(binder.keep(name, bias, ".bias"), Layout(shape=bias.shape))
     stacks, biases = zip(*parts, strict=True)
-    gate, up, down = (assembly.small_matrix(binder, bias, binder.ops.activation_dtype) for bias in biases)
+    gate_up, down = (
+        assembly.small_matrix(binder, *each, dtype=binder.ops.activation_dtype) for each in (biases[:2], biases[2:])
+    )
     logit_bias = binder.planner.vector([binder.bind(Name("router", "ffn_gate_inp"), (count,), ".bias")])
     plain = experts(binder, "router", Routing("softmax", config.num_experts_per_tok, logit_bias=logit_bias), stacks)
     activation = Activation("gegelu_halves", config.swiglu_limit)
-    return replace(plain, activation=activation, biases=(mx.concatenate([gate, up], axis=1), down))
+    return replace(plain, activation=activation, biases=(gate_up, down))
 
 
 def _stack(binder: Binder, name: Name, count: int, outputs: int, inputs: int) -> tuple[Matrix, Matrix]:

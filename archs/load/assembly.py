@@ -12,7 +12,7 @@ from mlx_run.archs.layers.experts import Experts
 from mlx_run.archs.layers.layer import DraftHead, Layer, Mixer
 from mlx_run.archs.layers.mlp import Linear, Mlp
 from mlx_run.archs.load.binder import Binder, Name
-from mlx_run.archs.load.derived import computed
+from mlx_run.archs.load.derived import Numbers, computed
 from mlx_run.archs.load.settings import Config
 from mlx_run.archs.ops.specs import Norm
 from mlx_run.quant.files.matrices import Matrix, Rows
@@ -71,10 +71,14 @@ class Norms:
         return computed(found, lambda weight: weight + 1) if self.less_one else found
 
 
-def small_matrix(binder: Binder, stored: Matrix, dtype: mx.Dtype = mx.float32) -> mx.array:
-    """One that no product takes, and so is never packed."""
-    rows, columns = stored.shape
-    return binder.planner.vector([computed(stored, np.ravel, (rows * columns,))], dtype, rows)
+def small_matrix(binder: Binder, *parts: Matrix, dtype: mx.Dtype = mx.float32) -> mx.array:
+    """One that no product takes, and so is never packed. Its columns are those of the parts in turn."""
+    rows, columns = parts[0].shape[0], sum(part.shape[1] for part in parts)
+
+    def joined(first: Numbers) -> Numbers:
+        return np.hstack([first, *(part.floats() for part in parts[1:])])
+
+    return binder.planner.vector([computed(parts[0], joined, (rows * columns,))], dtype, rows)
 
 
 def layer(binder: Binder, norm: Norms, mixer: Mixer, mlp: Mlp | Experts, names: Sequence[Name] = LAYER_NORMS) -> Layer:

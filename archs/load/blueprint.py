@@ -8,7 +8,6 @@ from importlib import import_module
 from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.load import derived
 from mlx_run.archs.load.binder import Binder, Ledger
-from mlx_run.archs.load.gguf_keys import gguf_number
 from mlx_run.archs.load.mlx_lm_adapter import MlxLmBlueprint
 from mlx_run.archs.load.registry import FAMILIES, Family
 from mlx_run.archs.load.settings import Config
@@ -158,10 +157,7 @@ def family_name(checkpoint: Checkpoint) -> str:
 def find_family(checkpoint: Checkpoint) -> Family | None:
     name = family_name(text_model(checkpoint))
     for family in FAMILIES:
-        if not checkpoint.is_gguf and name in family.model_types:
-            return family
-        is_named = checkpoint.is_gguf and name in family.architectures
-        if is_named and (not family.gguf_key or gguf_number(checkpoint, family.gguf_key)):
+        if name in (family.architectures if checkpoint.is_gguf else family.model_types) and family.takes(checkpoint):
             return family
     if checkpoint.is_gguf:
         known = ", ".join(sorted({known for family in FAMILIES for known in family.architectures}))

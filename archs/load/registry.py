@@ -1,6 +1,10 @@
 """Which module in `families` runs which models."""
 
+from collections.abc import Callable
 from typing import NamedTuple
+
+from mlx_run.archs.load.gguf_keys import gguf_number
+from mlx_run.quant.files.checkpoint import Checkpoint
 
 
 class Family(NamedTuple):
@@ -9,17 +13,29 @@ class Family(NamedTuple):
     """As config.json names it."""
     architectures: tuple[str, ...]
     """As GGUF names it."""
-    gguf_key: str | None = None
-    """One that must be set, to tell it from a later family of the same architecture."""
+    takes: Callable[[Checkpoint], bool] = lambda checkpoint: True
+    """Of the models with those names. The others go to a later family, or to mlx-lm."""
     fits_float16: bool = True
     """False if trained models' activations pass its range."""
 
 
+def _has_experts(checkpoint: Checkpoint) -> bool:
+    return not checkpoint.is_gguf or gguf_number(checkpoint, "expert_count") > 0
+
+
+def _is_dense_granite(checkpoint: Checkpoint) -> bool:
+    """Granite 4 has one type for its plain models and for those with Mamba layers or experts."""
+    settings = checkpoint.metadata
+    kinds = str(settings.get("layer_types") or "mamba")
+    is_plain = "mamba" not in kinds and "linear" not in kinds and settings.get("position_embedding_type") == "rope"
+    return settings.get("model_type") != "granitemoehybrid" or (is_plain and not settings.get("num_local_experts"))
+
+
 FAMILIES = (
-    Family("mixtral", ("mixtral",), ("llama",), "expert_count"),
+    Family("mixtral", ("mixtral",), ("llama",), _has_experts),
     Family("llama", ("llama", "mistral", "ministral"), ("llama",)),
     Family("mistral3", ("ministral3",), ("mistral3",)),
-    Family("granite", ("granite",), ("granite",)),
+    Family("granite", ("granite", "granitemoehybrid"), ("granite",), _is_dense_granite),
     Family("granitemoe", ("granitemoe",), ("granitemoe",)),
     Family("phi3", ("phi3",), ("phi3",)),
     Family("phimoe", ("phimoe",), ("phimoe",)),

@@ -239,6 +239,12 @@ OURS = {
     ),
     "mixtral": Case(BASE | MIXTURE | {"model_type": "mixtral"}),
     "granite": Case(BASE | MULTIPLIERS | {"model_type": "granite"}),
+    "granite4": Case(
+        BASE
+        | MULTIPLIERS
+        | {"model_type": "granitemoehybrid", "layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 96}
+    ),
     "glm4moe": Case(GLM4MOE | {"attention_bias": True, "use_qk_norm": True}, head="model.layers.2"),
     "qwen35": Case(QWEN35 | {"tie_word_embeddings": True}, (48, 600), head="mtp.layers.0"),
     "qwen35moe": Case(QWEN35 | GATED_SHARED | {"model_type": "qwen3_5_moe_text"}, head="mtp.layers.0"),

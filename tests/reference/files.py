@@ -25,7 +25,7 @@ NOT_IN_GGUF = (
     "starcoder-erf",
     "qwen3moe-part-dense",
 )
-NOT_IN_GGUF += ("ministral", "starcoder-squared-relu")
+NOT_IN_GGUF += ("ministral", "granite4", "starcoder-squared-relu")
 IN_GGUF = [name for name in OURS if not name.startswith(NOT_IN_GGUF)]
 
 ARCHITECTURES = {

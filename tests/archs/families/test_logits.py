@@ -1,10 +1,13 @@
 """Every family and variant against logits from transformers, from both formats."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from reference.cases import OURS, OVERFLOWING, resaved_config, token_ids, weights_of
 from reference.checks import assert_decodes_as_a_fresh_pass, assert_gives_expected, logits_of
 from reference.files import IN_FOLDERS, IN_GGUF, case_folder, llama_cpp, write_folder
+from support.tiny import FAMILY_NAMES, write_tiny
 
 import mlx_run
 from mlx_run.archs.layers.latent import LatentAttention
@@ -68,3 +71,12 @@ def test_a_long_glm_prompt_goes_through_the_expanded_form(tmp_path, monkeypatch)
 def test_every_family_has_a_case():
     covered = {case.config["model_type"] for case in OURS.values()}
     assert all(covered & {*family.model_types} for family in FAMILIES)
+
+
+@pytest.mark.parametrize("family", FAMILY_NAMES)
+def test_a_model_runs_on_a_thread_that_did_not_load_it(tmp_path, monkeypatch, family):
+    """An array that loading leaves unevaluated belongs to the loading thread."""
+    monkeypatch.setenv("MLX_RUN_KERNELS", "mlx")
+    with ThreadPoolExecutor(1) as loader:
+        model = loader.submit(mlx_run.load, write_tiny(tmp_path, family), "float32").result()
+    assert np.isfinite(np.array(model.logits([7, 8]))).all()
