@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from mlx_run.app.chat.conversation import ROOT, UNSAVED, Attachment, Conversation, Message, with_options
 from mlx_run.app.chat.database import HistoryError
 from mlx_run.app.chat.store import ConversationNotFoundError, History
+from mlx_run.app.exchange.messages import Message as ModelMessage
 from mlx_run.app.exchange.options import Options
 from mlx_run.app.exchange.reply import Piece, Reply
 from mlx_run.errors import InputError
@@ -77,6 +78,10 @@ class Chat:
         if message_id != ROOT and message_id not in self.conversation.tree:
             raise InputError("That message is not in this conversation: open the conversation again.")
         return message_id
+
+    def written_elsewhere(self) -> set[int]:
+        """The ids of the messages that this window did not write."""
+        return self._stored.tree.keys() - self._saved_as.values()
 
     def look_at(self, tip: int) -> None:
         """Show the path to a message in this window alone."""
@@ -151,8 +156,8 @@ class Chat:
             self.conversation = stored
             return
         options = with_options(stored.options, self._changes.get("options", {}))
-        fields = self._changes | {"options": options, "tip": tip, "tree": {**stored.tree, **self._unsaved}}
-        self.conversation = replace(stored, **fields)
+        tree = {**stored.tree, **self._unsaved}
+        self.conversation = replace(replace(stored, **self._changes), options=options, tip=tip, tree=tree)
 
     def _turn(self, question: Message) -> "Turn":
         self.refresh()
@@ -196,13 +201,15 @@ class Turn:
 
     def open(self, model: "AnyModel", progress: Progress = silent, **options: Any) -> "AnyStream":
         """Start the reply, from any thread. The model gets every shown message, answered or not."""
-        messages: list[dict[str, Any]] = [{"role": "system", "content": self._system}] if self._system else []
+        messages: list[ModelMessage] = [{"role": "system", "content": self._system}] if self._system else []
         for message in self._asked:
             reasoning = {"reasoning_content": message.reasoning} if message.reasoning else {}
             messages.append({"role": message.role, "content": message.full_text, **reasoning})
+        options = self._options | options
         # A model that is greedy by its own settings would only repeat itself. A temperature that the user set stands.
-        varied = {"temperature": Options().temperature} if self._is_retry and model.defaults.temperature <= 0 else {}
-        stream = model.stream_chat(messages, **varied | self._options | options, progress=progress)
+        if self._is_retry and model.defaults.temperature <= 0:
+            options.setdefault("temperature", Options().temperature)
+        stream = model.stream_chat(messages, **options, progress=progress)
         self._model, self._reply = model.name, stream.reply
         return stream
 

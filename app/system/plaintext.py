@@ -44,8 +44,8 @@ def _decode(data: bytes, name: str) -> str:
     for encoding, marks in _WIDE_MARKS.items():
         if data.startswith(marks):
             raise InputError(f"{name} is {encoding}, not UTF-8: convert it with `iconv -f {encoding} -t UTF-8`.")
-    for kind, marks in _NOT_TEXT.items():
-        if data.startswith(marks):
+    for kind, signatures in _NOT_TEXT.items():
+        if data.startswith(signatures):
             raise InputError(f"{name} is {kind}, and mlx-run reads only plain text: copy its text, or export it.")
     if b"\0" in data:
         if encoding := _unmarked_utf16(data):

@@ -17,6 +17,7 @@ from rich.text import Text
 from mlx_run.app.chat.conversation import Attachment, title_for
 from mlx_run.app.chat.defaults import set_defaults
 from mlx_run.app.console.replies import describe_stats
+from mlx_run.app.exchange.chat_options import ChatOptions
 from mlx_run.app.exchange.options import NAMES, SETTINGS, read_options
 from mlx_run.app.library.resolve import local_path
 from mlx_run.app.system.plaintext import read_text_file
@@ -26,7 +27,7 @@ from mlx_run.errors import InputError
 _COMMAND = re.compile(r"/([a-z]*|\?)(?:\s+(.*))?", re.DOTALL)
 _ALIASES = {"": "help", "?": "help", "bye": "exit", "quit": "exit", "clear": "new"}
 _SWITCHES = ("think", *(name for name, option in SETTINGS.items() if option.values.kind is bool))
-_SETTINGS = (*SETTINGS, "think")
+_SETTINGS = (*SETTINGS, "think", "reasoning_effort", "reasoning_budget")
 _KEYS = {
     "Enter": "Send",
     "Ctrl-J, \\ Enter": "Start a new line; a paste keeps its own",
@@ -216,7 +217,7 @@ def _setting(name: str, text: str) -> Any:
         value = json.loads(re.sub(r"^\.", "0.", text))
     if value is None or (name == "stop" and not isinstance(value, str | list)):
         value = text
-    return read_options({name: value}).get(name)
+    return read_options({name: value}).get(name) if name in SETTINGS else getattr(ChatOptions(**{name: value}), name)
 
 
 def _describe_setting(session: Session, name: str) -> str:

@@ -23,9 +23,8 @@ def converse(session: Session) -> None:
         _greet(session)
         while _step(session, keyboard):
             session.settle()
-    session.chat.save()
-    if session.chat.problem:
-        session.say(f"The last messages are not saved. {session.chat.problem}", "red")
+    if problem := session.save():
+        session.say(f"The last messages are not saved. {problem}", "red")
     if session.conversation.id != UNSAVED:
         session.say(f"To go on: mlx-run chat --resume {session.conversation.id}")
 
@@ -40,6 +39,8 @@ def _greet(session: Session) -> None:
             session.say("That message has no reply. /retry asks again.")
     elif conversation.system:
         session.say(f"System prompt: {conversation.system}")
+    if conversation.children(conversation.tip):
+        session.say("Later messages were taken back. /redo brings them back.")
     session.settle()
 
 

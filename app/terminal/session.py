@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.text import Text
 
 from mlx_run.app.chat.chat import Chat, Turn
-from mlx_run.app.chat.conversation import Attachment, Conversation, Message
+from mlx_run.app.chat.conversation import UNSAVED, Attachment, Conversation, Message
+from mlx_run.app.chat.database import HistoryError
 from mlx_run.app.chat.defaults import model_ref
 from mlx_run.app.console.output import printable, progress_bar
 from mlx_run.app.console.replies import describe_stats
@@ -50,7 +51,10 @@ class Session:
         """A server's, if one wrote the last reply."""
         self._own_ref = ""
         self._stats = stats
-        self._seen = chat.conversation
+        self._told = {message.id for message in chat.conversation.tree.values() if not message.is_growing}
+        """The messages that are no news."""
+        self._settings = self.conversation.system, self.conversation.options
+        self._left_unsaved: list[Chat] = []
 
     @property
     def conversation(self) -> Conversation:
@@ -74,8 +78,14 @@ class Session:
 
     def start_new(self) -> None:
         old = self.conversation
+        self._left_unsaved += [self.chat] if self.chat.problem else []
         self.chat = Chat(Conversation(old.model, old.system, old.options), self.chat.history)
-        self._seen = self.conversation
+
+    def save(self) -> HistoryError | None:
+        """Try again to save what the store could not take, and return why that still fails."""
+        for chat in (chats := [*self._left_unsaved, self.chat]):
+            chat.save()
+        return next((chat.problem for chat in chats if chat.problem), None)
 
     def recap(self, messages: Sequence[Message]) -> None:
         """Print the last few."""
@@ -85,33 +95,33 @@ class Session:
 
     def has_news(self) -> bool:
         """Whether another window has changed the conversation. A reply that it is writing is news once it ends."""
+        self.save()
         self.chat.refresh()
-        now, seen = self.conversation, self._seen
-        if now.revision == seen.revision or any(message.is_growing for message in now.tree.values()):
-            return self.chat.deleted
-        return True
+        now, new = self.conversation, self.chat.written_elsewhere() - self._told
+        has_changed = bool(new) or (now.system, now.options) != self._settings
+        return self.chat.deleted or (has_changed and not any(now.tree[each].is_growing for each in new))
 
     def tell_news(self) -> None:
-        seen = self._seen
         if self.chat.deleted:
-            self.say(f"Conversation {seen.id} was deleted in another window. This is a new one.")
+            self.say(f"Conversation {self.conversation.id} was deleted in another window. This is a new one.")
             self.start_new()
             return
+        shown, new = len(self.conversation.messages), self.chat.written_elsewhere() - self._told
         self.chat.follow()
-        now = self._seen = self.conversation
-        known = {self.chat.find(each) for each in seen.tree}
-        shown = {self.chat.find(message.id) for message in seen.messages if message.writer is None}
-        if added := [message for message in now.messages if message.id not in shown]:
+        now = self.conversation
+        if added := [message for place, message in enumerate(now.messages) if place >= shown or message.id in new]:
             self.say("From another window:")
             self.recap(added)
-        if now.tree.keys() - known - {message.id for message in added}:
+        if new - {message.id for message in added}:
             self.say("Another window has added a version. /version lists them.")
-        if (now.system, now.options) != (seen.system, seen.options):
+        if (now.system, now.options) != self._settings:
             self.say("Another window has changed the settings. /system and /set show them.")
+        self._told |= new
+        self._settings = now.system, now.options
 
     def settle(self) -> None:
         """After each of the user's own steps, which are no news."""
-        self._seen = self.conversation
+        self._settings = self.conversation.system, self.conversation.options
         if self.chat.problem:
             self.say(f"Not saved, but kept until it can be. {self.chat.problem}", "red")
 
@@ -121,7 +131,7 @@ class Session:
         self.attachments = []
 
     def answer(self, turn: Turn) -> None:
-        model = self.model
+        model, is_new = self.model, turn.question.id == UNSAVED
         with progress_bar() as progress, turn.open(model, progress) as stream, on_interrupt(stream.cancel):
             if self.conversation.model != self._own_ref:  # another window may have chosen another
                 self.chat.change(model=self._own_ref)
@@ -137,12 +147,15 @@ class Session:
                 progress("Reading the prompt", 1, 1)  # a stopped prefill would leave its bar
                 self.peak_memory = stream.reply.peak_memory
                 self._conclude(turn, stream.reply)
-        for name, message in (("message", turn.question), ("reply", turn.answer)):
-            if message and len(versions := self._versions(message)) > 1 and versions[-1] not in self._seen.tree:
-                self.say(f"That {name} is version {len(versions)}/{len(versions)}. /version shows the others.")
+        if is_new:
+            self._name_version("message", turn.question)
+        if turn.answer:
+            self._name_version("reply", turn.answer)
 
-    def _versions(self, message: Message) -> list[int]:
-        return [each.id for each in self.conversation.children(self.chat.find(message.parent))]
+    def _name_version(self, kind: str, message: Message) -> None:
+        number, count = self.conversation.version(self.conversation.tree[self.chat.find(message.id)])
+        if count > 1:
+            self.say(f"That {kind} is version {number}/{count}. /version shows the others.")
 
     def _use(self, ref: str | None) -> "AnyModel":
         self._model, self._ref = self._load(ref), ref

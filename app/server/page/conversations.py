@@ -2,11 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal
 
 from pydantic import Field
 from starlette.exceptions import HTTPException
@@ -16,7 +15,8 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from mlx_run.app.chat.chat import Chat, Turn
 from mlx_run.app.chat.conversation import ROOT, Attachment, Conversation
 from mlx_run.app.chat.defaults import model_ref, new_conversation, set_defaults
-from mlx_run.app.chat.store import ConversationNotFoundError, History
+from mlx_run.app.library.files import exists
+from mlx_run.app.server.page.open_chats import OpenChats
 from mlx_run.app.server.page.replies import LiveReply
 from mlx_run.app.server.page.views import OpenChat, settings_view
 from mlx_run.app.server.web.bodies import Body, read_body
@@ -27,11 +27,7 @@ from mlx_run.errors import InputError
 PAGE_SIZE = 60
 UNDO_SECONDS = 12
 """The page offers ten, and its request needs a moment."""
-SAVE_AGAIN_SECONDS = 2
-KEPT_OPEN = 8
-DELETED = "This conversation has been deleted in another window."
 
-Result = TypeVar("Result")
 Temperature = Annotated[float, Field(ge=0, le=1e6)] | None
 
 
@@ -93,13 +89,10 @@ def _view(opened: OpenChat, request: Request, *, tip: int | None = None) -> Resp
 
 
 class Conversations:
-    """Chats are used on a thread of their own: another process may hold the store, and API clients share this loop."""
-
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._history = History()
-        self._thread = ThreadPoolExecutor(1, "chats")
-        self._open: list[OpenChat] = []
+        self._chats = OpenChats()
+        self._history, self._run = self._chats.history, self._chats.run
         self._deleted: dict[int, Conversation] = {}
         """Gone from the store already, so that no crash can leave one behind."""
         self._replies_begun_and_ended = 0
@@ -122,7 +115,7 @@ class Conversations:
 
     async def show(self, request: Request) -> Response:
         def show() -> Response:
-            opened = self._get(_id(request))
+            opened = self._chats.get(_id(request))
             if match := _number(request.query_params.get("match"), "match"):  # A search found it, in any version.
                 opened.chat.look_at(match)
                 opened.chat.follow()
@@ -136,7 +129,7 @@ class Conversations:
         change = await read_body(request, Change)
 
         def apply() -> Response:
-            opened = self._get(_id(request))
+            opened = self._chats.get(_id(request))
             change.apply(opened.chat)
             if change.title is not None:
                 opened.chat.rename(change.title)
@@ -146,15 +139,17 @@ class Conversations:
                 raise opened.chat.problem
             return JSONResponse({"title": opened.chat.conversation.title, "tip": opened.chat.conversation.tip})
 
-        return await self._run(apply)
+        response = await self._run(apply)
+        self._chats.keep_saving()
+        return response
 
     async def delete(self, request: Request) -> Response:
         async with self._changing:
-            opened = await self._run(self._get, _id(request))
+            opened = await self._run(self._chats.get, _id(request))
             if opened.reply:
                 await opened.reply.stop()
             deleted = await self._run(self._history.take_out, opened.chat.conversation.id)
-            await self._run(self._close, opened)
+            await self._run(self._chats.close, opened)
         self._deleted[deleted.id] = deleted
         asyncio.get_running_loop().call_later(UNDO_SECONDS, self._forget, deleted)
         return JSONResponse({})
@@ -170,16 +165,16 @@ class Conversations:
     async def ask(self, request: Request) -> Response:
         ask = await read_body(request, Ask)
         async with self._changing:
-            opened = next((each for each in self._open if ask.key and each.asked_with == ask.key), None)
+            opened = next((each for each in self._chats.all if ask.key and each.asked_with == ask.key), None)
             if opened is None:
                 opened, turn, model = await self._run(self._prepare, ask)
-                opened.reply, opened.asked_with = LiveReply(turn, model, self._worker, self._thread), ask.key
-                opened.reply.task.add_done_callback(lambda _: self._ended(turn.chat))
+                opened.reply, opened.asked_with = LiveReply(turn, model, self._worker, self._chats.thread), ask.key
+                opened.reply.task.add_done_callback(self._ended)
                 self._replies_begun_and_ended += 1
             return await self._run(_view, opened, request, tip=opened.reply and opened.reply.turn.tip)
 
     async def watch(self, request: Request) -> Response:
-        reply = (await self._run(self._get, _id(request))).reply
+        reply = (await self._run(self._chats.get, _id(request))).reply
 
         async def lines() -> AsyncIterator[str]:
             if reply is None:
@@ -193,56 +188,22 @@ class Conversations:
         return StreamingResponse(lines(), media_type="application/x-ndjson", headers=headers)
 
     async def stop(self, request: Request) -> Response:
-        if (opened := self._find(_id(request))) and opened.reply:
+        if (opened := self._chats.find(_id(request))) and opened.reply:
             await opened.reply.stop()
         return JSONResponse({})
-
-    async def _run(self, function: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
-        try:
-            return await asyncio.wrap_future(self._thread.submit(function, *arguments, **keywords))
-        except ConversationNotFoundError:
-            raise HTTPException(404, DELETED) from None
 
     def _forget(self, deleted: Conversation) -> None:
         if self._deleted.get(deleted.id) is deleted:
             del self._deleted[deleted.id]
 
-    def _ended(self, chat: Chat) -> None:
+    def _ended(self, _: object) -> None:
         self._replies_begun_and_ended += 1
-        self._save_again(chat)
-
-    def _save_again(self, chat: Chat) -> None:
-        if chat.problem and not chat.deleted:
-            self._thread.submit(chat.save)
-            asyncio.get_running_loop().call_later(SAVE_AGAIN_SECONDS, self._save_again, chat)
-
-    def _find(self, conversation_id: int) -> OpenChat | None:
-        named = (each for each in self._open if conversation_id in (each.chat.conversation.id, each.unsaved_id))
-        return next(named, None) if conversation_id else None
-
-    # The rest runs on the chats' thread.
-
-    def _get(self, conversation_id: int) -> OpenChat:
-        opened = self._find(conversation_id) or OpenChat(Chat(self._history.get(conversation_id), self._history))
-        opened.chat.refresh()
-        if opened.chat.deleted:
-            self._close(opened)
-            raise ConversationNotFoundError
-        return self._keep(opened)
-
-    def _keep(self, opened: OpenChat) -> OpenChat:
-        others = [each for each in self._open if each is not opened]
-        needed = [each for each in others[:-KEPT_OPEN] if each.is_busy or each.chat.problem]
-        self._open = [*needed, *others[-KEPT_OPEN:], opened]
-        return opened
-
-    def _close(self, opened: OpenChat) -> None:
-        self._open = [each for each in self._open if each is not opened]
+        self._chats.keep_saving()
 
     def _prepare(self, ask: Ask) -> tuple[OpenChat, Turn, str | Target]:
         """Saves the question at once: the model may take minutes to load, and the page may close."""
         is_new = ask.conversation is None
-        opened = OpenChat(Chat(new_conversation(), self._history)) if is_new else self._get(ask.conversation or 0)
+        opened = OpenChat(Chat(new_conversation(), self._history)) if is_new else self._chats.get(ask.conversation or 0)
         if opened.is_busy:
             raise HTTPException(409, "Another window is writing a reply in this chat. Wait for it, or stop it.")
         chat = opened.chat
@@ -260,15 +221,16 @@ class Conversations:
         if ref != chat.conversation.model:
             chat.change(model=ref)
         turn.begin()
-        return self._keep(opened), turn, model
+        return self._chats.keep(opened), turn, model
 
     def _model(self, name: str, conversation: Conversation) -> tuple[str | Target, str]:
         """What to run, and what to save as the conversation's model. A path is taken only from the store."""
         main = self._worker.pool.main
-        if main and name == main.name:
+        if main and (name == main.name or (name == str(main.path) and not main.manifest)):
             return main, model_ref(main.name, main.path)
         if not name.startswith("/"):
             return name, name
         if name != conversation.model:
             raise InputError("The page runs the models that it lists, and no other path. Choose one of them.")
-        return (Target(Path(name).name, Path(name)) if Path(name).exists() else name), name
+        can_load = exists(Path(name)) and not self._worker.pool.pinned  # Otherwise it fails as an unknown name does.
+        return (Target(Path(name).name, Path(name)) if can_load else name), name

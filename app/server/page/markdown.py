@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 from html import escape
 
-from linkify_it import LinkifyIt
 from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
 from markdown_it.token import Token
@@ -72,7 +71,8 @@ _OPTIONS = {"html": False, "breaks": True, "linkify": True, "maxNesting": 100}
 _PARSER = _Parser("commonmark", _OPTIONS, renderer_cls=_Renderer)
 _PARSER.enable(["table", "strikethrough", "linkify"]).use(keep_notation)
 # Only addresses with a scheme: main.py and README.md would pass for domains.
-_PARSER.linkify = LinkifyIt(options={"fuzzy_link": False, "fuzzy_email": False, "fuzzy_ip": False})
+assert _PARSER.linkify
+_PARSER.linkify.set({"fuzzy_link": False, "fuzzy_email": False, "fuzzy_ip": False})
 
 
 def parse(text: str) -> list[Token]:

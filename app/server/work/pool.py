@@ -63,8 +63,8 @@ class ModelPool:
         self.main: Target | None = None
         """The model that the server was started with."""
         self._settings = settings
-        self._pinned = launched()  # the other ranks hold the rest of the main model, and can load no other
-        self._idle_seconds = math.inf if self._pinned else settings.idle_seconds or math.inf
+        self.pinned = launched()  # the other ranks hold the rest of the main model, and can load no other
+        self._idle_seconds = math.inf if self.pinned else settings.idle_seconds or math.inf
         self._models: dict[Target, _Held] = {}
         self._found: dict[str, Target] = {}
         self._blocked: tuple[Target, set[Target]] | None = None
@@ -78,7 +78,7 @@ class ModelPool:
         if main := self.main:
             [model] = describe([StoredModel(main.name, main.path, "", manifest=main.manifest)])
             models[main.name] = replace(model, default_context=limit or model.default_context)
-        for model in [] if self._pinned else installed() if found is None else found:
+        for model in [] if self.pinned else installed() if found is None else found:
             if model.problem is None:
                 context = min(model.default_context, limit or model.default_context)
                 models.setdefault(model.name, replace(model, default_context=context))
@@ -99,7 +99,7 @@ class ModelPool:
         if model is None and self.main and not PATH_LIKE.search(name):
             return self.main  # clients send names of their own, such as gpt-4o
         target = Target.of(model) if model else None
-        if target is None or (self._pinned and target != self.main):
+        if target is None or (self.pinned and target != self.main):
             raise ModelNotFoundError(
                 f"This server has no model named {name[:200]!r}. GET /v1/models lists those that it has."
             )
@@ -133,7 +133,7 @@ class ModelPool:
                 "path": os.path.realpath(target.path),
                 "memory_bytes": held.model.weight_bytes + held.model.cache_bytes,
                 "busy": target in busy,
-                "pinned": self._pinned,
+                "pinned": self.pinned,
                 "seconds_left": None if seconds == math.inf else seconds,
             }
 
@@ -146,11 +146,11 @@ class ModelPool:
     def dismiss(self, paths: list[str]) -> None:
         """They are unloaded as soon as they are not busy."""
         for target, held in list(self._models.items()):
-            if os.path.realpath(target.path) in paths and not self._pinned:
+            if os.path.realpath(target.path) in paths and not self.pinned:
                 held.idle_seconds = 0
 
     def load_main(self, progress: Progress) -> None:
-        if self._settings.model is None and not self._pinned:
+        if self._settings.model is None and not self.pinned:
             return
         resolved = resolve(self._settings.model, progress=progress)
         if draft := self._settings.draft_model:  # by its path, as commands name theirs

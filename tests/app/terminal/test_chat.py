@@ -148,6 +148,10 @@ def test_news_of_another_window(user):
     add_turns(user.session.conversation, "unseen", "U")
     assert "version 2/2" in user.enter("three", "3")
     assert user.sent == ["one", "1", "two", "2", "three"]
+    assert "added a version" in user.waits()
+    Chat(History().get(1)).change(system="Be brief")
+    assert "changed the settings" in user.waits()
+    assert user.waits() == ""
     History().delete(1)
     assert "was deleted" in user.waits()
     user.enter("fresh", "F")
@@ -182,10 +186,11 @@ def test_a_greedy_model_samples_its_retry_unless_the_user_chose_that(user):
 
 def test_settings_reach_the_model_and_the_store(user):
     user.enter("one", "1")
-    for line in ("temp .5", "top-k=3", "think off", "stop 42", "seed 1", "seed default"):
+    for line in ("temp .5", "top-k=3", "think off", "reasoning_effort low", "stop 42", "seed 1", "seed default"):
         user.enter(f"/set {line}")
     user.enter("two", "2")
-    assert user.options == History().get(1).options == {"temperature": 0.5, "top_k": 3, "think": False, "stop": ["42"]}
+    expected = {"temperature": 0.5, "top_k": 3, "think": False, "reasoning_effort": "low", "stop": ["42"]}
+    assert user.options == History().get(1).options == expected
     assert "top_k 3" in user.enter("/set")
 
 
@@ -194,7 +199,16 @@ def test_settings_reach_the_model_and_the_store(user):
     [
         *("/nope", "/retry", "/stats", "/new text", "/file missing", "/file /", "/file 'open", "/model ./missing"),
         *("/set colour 1", "/set temp hot", "/set temp NaN", "/set top_p 7", "/set seed 1.5", "/set think 2"),
-        *("/set stop [1]", "/set max_tokens {}", "/set top_k null", "/edit", "/undo", "/redo", "/version 1"),
+        *(
+            "/set stop [1]",
+            "/set max_tokens {}",
+            "/set top_k null",
+            "/set reasoning_effort lots",
+            "/edit",
+            "/undo",
+            "/redo",
+            "/version 1",
+        ),
     ],
 )
 def test_a_mistake_changes_nothing(user, line):
@@ -237,6 +251,7 @@ def test_a_full_disk_costs_no_message(user, monkeypatch):
     with monkeypatch.context() as patch:
         fill_the_disk(patch)
         assert "Not saved" in user.enter("two", "2")
+        user.enter("/new")
     assert user.waits() == ""
     assert saved() == ["one", "1", "two", "2"]
 

@@ -136,7 +136,9 @@ export async function catchUp(hasChanged) {
   try {
     // The id that a message had while it was unsaved dies with the server.
     const tip = current.tip < 0 ? null : current.tip;
-    show(await fetchView(current.id, { tip, start: current.start }, signal));
+    const view = await fetchView(current.id, { tip, start: current.start }, signal);
+    if (current.busy) clearAlert(); // The server that went away in mid-reply is back.
+    show(view);
   } catch (error) {
     if (error.status !== 404) throw error;
     deletedElsewhere(error);

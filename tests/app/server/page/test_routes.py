@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 
 import pytest
-from support.chats import save
-from support.server import client_for, running_server
+from support.chats import fill_the_disk, save, shown
+from support.server import client_for, running_server, wait_until
 from support.tiny import write_tiny
 
 from mlx_run.app.chat.store import History
 from mlx_run.app.library.catalog import catalog_model
-from mlx_run.app.server.page import conversations
+from mlx_run.app.server.page import conversations, open_chats
 from mlx_run.app.server.page.routes import STATIC, page_routes
 from mlx_run.app.server.web.secret import page_secret
 
@@ -110,3 +110,14 @@ def test_the_picker_lists_each_model_that_chats_once(puppet, machine):
         library = client.get("/app/models", headers={"Authorization": f"Bearer {page_secret()}"}).json()
     assert [model["name"] for model in library["installed"]] == ["Qwen3-4B-Q4_K_M.gguf"]
     assert {"starcoder", "qwen3", "starter"} & {model["name"] for model in library["suggested"]} == {"starter"}
+
+
+def test_a_reply_that_the_disk_refused_is_saved_later_with_no_page_open(client, puppet, monkeypatch):
+    monkeypatch.setattr(open_chats, "SAVE_AGAIN_SECONDS", 0.01)
+    with monkeypatch.context() as patch:
+        fill_the_disk(patch)
+        view = client.post("/replies", json={"model": MODEL, "text": "Hello"}).json()
+        puppet.asked().say("Hi").end()
+        watch(client, view["id"])
+    wait_until(History().listings)
+    assert (view["unsaved"], shown()) == ("The disk is full.", ["Hello", "Hi"])
