@@ -8,6 +8,7 @@ import argparse
 import time
 from statistics import median
 
+import launches
 import mac_graph
 import mlx.core as mx
 from sizes import MODELS
@@ -39,6 +40,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
     names = parser.parse_args().names or MODELS
+    for name in names:
+        if name.startswith(
+            "gemma"
+        ):  # first traced inside an export, mlx-lm's shapeless GELU would keep its first shape
+            launches.mlx_lm(MODELS[name])
     print(
         f"| Model | mlx-run, ms | {REPLIES} replies | mlx-lm | Ratio | {REPLIES} replies |\n|---|--:|--:|--:|--:|--:|"
     )

@@ -45,10 +45,12 @@ def family_of(config):
     return next(family for family in FAMILIES if config["model_type"] in family.model_types)
 
 
-def k_quant_type(name, shape, recipe, layers):
+def k_quant_type(name, shape, recipe, layers, architecture):
     """The type that llama-quantize gives a tensor in Q3_K_S or Q4_K_M."""
     if len(shape) == 1 or "gate_inp" in name or "conv1d" in name or name.endswith(".bias"):
         return "F32"
+    if name.endswith("_exps.weight") and architecture == "gpt-oss":  # which it is published in, and stays in
+        return "MXFP4"
     layer = int(name.split(".")[1]) if name.startswith("blk.") else 0
     has_more_bits = not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
     kind = recipe[:4]
@@ -65,7 +67,8 @@ def write_k_quant(path, config, recipe, is_hollow=False):
     settings, shapes = tiny.wanted_tensors(family.module, config, is_gguf=True)
     writer = tiny.gguf_writer(path, family.architectures[0], settings)
     for name, shape in shapes.items():
-        kind = gguf.GGMLQuantizationType[k_quant_type(name, shape, recipe, settings.num_hidden_layers)]
+        stored = k_quant_type(name, shape, recipe, settings.num_hidden_layers, family.architectures[0])
+        kind = gguf.GGMLQuantizationType[stored]
         if is_hollow:
             writer.add_tensor(name, _Hole(gguf.quant_shape_to_byte_shape(shape, kind)), raw_dtype=kind)
         elif kind.name == "F32":
@@ -91,6 +94,9 @@ class _Hole:
 def _random_blocks(random, kind, shape):
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(0, 256, (np.prod(shape) // weights, size), np.uint8)
+    if kind.name == "MXFP4":  # its values are about 3 times a power of two
+        blocks[:, 0] = 127 + round(math.log2(shape[-1] ** -0.5 / 3))
+        return blocks.reshape(*shape[:-1], -1)
 
     def scaled(some, unit):
         for offset, ratio in SCALES[kind.name].items():
