@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
@@ -23,6 +24,8 @@ from mlx_run.quant.metal.products import MetalProducts
 from mlx_run.quant.packed import Fused, Packed
 from mlx_run.quant.planes import Planes
 
+Run = tuple[mx.array, mx.array]
+
 
 class MetalOps(MetalProducts, Ops):
     def __init__(self, dtype: mx.Dtype) -> None:
@@ -37,6 +40,9 @@ class MetalOps(MetalProducts, Ops):
         self._mix = Kernel("mix", launches.mix, twin.mix, samples.mix)
         self._convolve = Kernel("convolve", launches.convolve, twin.convolve_run, samples.convolve)
         self._delta = delta.kernel()
+        # These run outside a layer's pieces, but their shapes are fixed: all layers share a recording of each.
+        self._replay_convolve = self.replayed(partial(_convolve, self._convolve))
+        self._replay_delta = self.replayed(partial(_delta, self._delta))
         self._attend = Kernel("attend", launches.attend, super().attend_stored, samples.attend)
         self._exact_linear = Kernel("exact_linear", launches.exact_linear, twin.exact_linear, samples.exact_linear)
 
@@ -74,10 +80,10 @@ class MetalOps(MetalProducts, Ops):
         return self._mix(outputs, chosen, weights, biases, apart)
 
     def convolve_run(self, x: mx.array, history: mx.array, convolution: Convolution) -> tuple[mx.array, mx.array]:
-        return self._convolve(x, history, convolution)
+        return self._replay_convolve(x, history, *vars(convolution).values())
 
     def delta_run(self, u: mx.array, x: mx.array, state: mx.array, rule: DeltaRule) -> tuple[mx.array, mx.array]:
-        return self._delta(u, x, state, rule)
+        return self._replay_delta(u, x, state, vars(rule) | {"norm": vars(rule.norm)})
 
     def attend_stored(
         self, x: mx.array, spans: Sequence[Span], spec: AttentionSpec, sinks: mx.array | None
@@ -88,6 +94,14 @@ class MetalOps(MetalProducts, Ops):
 
     def exact_linear(self, x: mx.array, weight: Packed) -> mx.array:
         return self._exact_linear(x, weight)
+
+
+def _convolve(kernel: Kernel[Run], x: mx.array, history: mx.array, *convolution: Any) -> Run:
+    return kernel(x, history, Convolution(*convolution))
+
+
+def _delta(kernel: Kernel[Run], u: mx.array, x: mx.array, state: mx.array, rule: dict[str, Any]) -> Run:
+    return kernel(u, x, state, DeltaRule(**rule | {"norm": Norm(**rule["norm"])}))
 
 
 def _rotate_joined(
