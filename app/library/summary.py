@@ -12,6 +12,7 @@ from mlx_run.app.system import memory
 from mlx_run.app.system.planning import fitted
 from mlx_run.app.text.loading import abilities, templates_of
 from mlx_run.archs.load.blueprint import Blueprint, family_name, plan
+from mlx_run.archs.load.towers import text_model
 from mlx_run.archs.ops.devices import choose_ops, dtype_name
 from mlx_run.quant.files.checkpoint import Checkpoint
 from mlx_run.quant.files.tensors import Tensor
@@ -68,9 +69,10 @@ def summarise(ref: Ref, *, dtype: str | None = None, quantize: int | None = None
     blueprint = plan(checkpoint, ops, quantize)
     blueprint = fitted(blueprint, memory.memory_limit(), blueprint.context_length)
     settings = asdict(blueprint.config) if isinstance(blueprint, Blueprint) else checkpoint.metadata
+    text = text_model(checkpoint)
     return Summary(
         family=family_name(checkpoint),
-        quantisation=_quantisation(checkpoint),
+        quantisation=_quantisation(text),
         templates=templates_of(checkpoint),
         parameters=blueprint.parameters,
         file_bytes=sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
@@ -79,7 +81,7 @@ def summarise(ref: Ref, *, dtype: str | None = None, quantize: int | None = None
         default_context=default_context(checkpoint, blueprint.context_length),
         settings={name: value for name, value in settings.items() if value is not None},
         tensor_types=_tensor_types(
-            checkpoint, Planner(ops, quantize, isinstance(blueprint, Blueprint) and blueprint.compact)
+            text, Planner(ops, quantize, isinstance(blueprint, Blueprint) and blueprint.compact)
         ),
         cache_bytes=blueprint.cache_bytes,
     )

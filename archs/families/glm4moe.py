@@ -42,11 +42,12 @@ class MixtureSettings(SwigluConfig):
         values, metadata = super().from_gguf(checkpoint), checkpoint.metadata
         is_glm = metadata["general.architecture"] != "deepseek2" or str(metadata.get("tokenizer.ggml.pre")) == "glm4"
         gating = gguf_number(checkpoint, "expert_gating_func") or (2 if is_glm else 1)
+        if values["norm_topk_prob"] is None:  # it is written only when true
+            values["norm_topk_prob"] = False
         return values | {
             # llama.cpp's converter counts no dense layers if config.json lists them, as transformers 5 does.
             "first_k_dense_replace": gguf_number(checkpoint, "leading_dense_block_count")
             or sum(f"blk.{index}.ffn_down.weight" in checkpoint.tensors for index in range(MAX_LAYERS)),
-            "norm_topk_prob": values["norm_topk_prob"] or False,  # it writes this one only when true
             "scoring_func": {1: "softmax", 2: "sigmoid"}.get(gating, f"expert_gating_func {gating}"),
         }
 

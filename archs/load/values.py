@@ -1,6 +1,5 @@
 """Declaring a setting, and checking what a file says of it."""
 
-import math
 from dataclasses import MISSING, field
 from types import UnionType
 from typing import Any, get_args, get_origin
@@ -50,7 +49,7 @@ def checked(value: Any, annotation: Any, rules: Any, name: str) -> Any:
         value = int(value)
     least, most = rules.get("range", (0, MAX_WIDTH))
     shown = repr(value).partition("\n")[0][:40]
-    if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
+    if type(value) is not kind or (isinstance(value, float) and not abs(value) < 1e30):
         raise ModelFileError(f"The model's setting {name} is {shown}, not a valid {kind.__name__}; download it again.")
     if kind is int and not least <= value <= most:
         raise ModelFileError(f"The model's setting {name} is {shown}, outside the limits of {least} to {most:,}.")
