@@ -27,7 +27,7 @@ CLIENTS = 16
 @contextmanager
 def started_server(model):
     command = [sys.executable, "-m", "mlx_run", "serve", "-m", model, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         try:
             line = process.stdout.readline() or sys.exit("The server did not start.")
             yield line.split()[-1], psutil.Process(process.pid)

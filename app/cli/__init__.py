@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from mlx_run.app.console.output import print_error
-from mlx_run.errors import Error
+from mlx_run.errors import Error, MemoryLimitError
 
 # In the order of the help page. The command NAME is the function or `typer.Typer` called NAME in the module NAME of
 # this package. `--help` imports them all, so each imports what is heavy inside its function.
@@ -59,6 +59,11 @@ def run(arguments: list[str]) -> int:
     except BrokenPipeError:
         _discard_output()
         return 128 + signal.SIGPIPE
+    except MemoryLimitError as error:
+        from mlx_run.app.remote.finding import loaded
+
+        names = ", ".join(model["name"] for model in loaded())
+        print_error(f"{error} `mlx-run stop` would unload {names}." if names else str(error))
     except Error as error:
         print_error(str(error))
     except MemoryError:

@@ -8,7 +8,7 @@ from mlx_run.app.cli.declared import Option
 from mlx_run.app.cli.options import Loading
 from mlx_run.app.cluster import launched
 from mlx_run.app.system.settings import Setting
-from mlx_run.errors import InputError, MemoryLimitError
+from mlx_run.errors import InputError
 
 if TYPE_CHECKING:
     from mlx_run.app.remote.model import AnyModel
@@ -34,23 +34,18 @@ class Sharing:
 
     def open(self, loading: Loading) -> "AnyModel":
         from mlx_run.app.library.resolve import resolve
-        from mlx_run.app.remote.finding import loaded, shared_model
+        from mlx_run.app.remote.finding import shared_model
 
         minutes = KEEP.get() if self.keep is None else checked_minutes(self.keep)
         if self.local and self.keep:
             raise InputError("--local ends the model with the command, and --keep leaves it loaded: give only one.")
-        try:
-            if self.local or launched():
-                return loading.load()
-            with loading.shown() as progress:
-                found, keywords = resolve(loading.ref, progress=progress), loading.keywords()
-                if loading.draft_model:
-                    keywords["draft_model"] = str(resolve(loading.draft_model, progress=progress).path)
-                return shared_model(found, keywords, 60 * minutes, _start_keeper, progress)
-        except MemoryLimitError as error:
-            if names := [model["name"] for model in loaded()]:
-                raise MemoryLimitError(f"{error} `mlx-run stop` would unload {', '.join(names)}.") from None
-            raise
+        if self.local or launched():
+            return loading.load()
+        with loading.shown() as progress:
+            found, keywords = resolve(loading.ref, progress=progress), loading.keywords()
+            if loading.draft_model:
+                keywords["draft_model"] = str(resolve(loading.draft_model, progress=progress).path)
+            return shared_model(found, keywords, 60 * minutes, _start_keeper, progress)
 
 
 def _start_keeper() -> Path:

@@ -9,7 +9,7 @@ from mlx_run.app.library.resolve import ResolvedModel
 from mlx_run.app.remote.model import AnyModel, RemoteModel, RemoteStream
 from mlx_run.app.remote.sockets import Json, Link, ask_all, build, folder
 from mlx_run.errors import Error
-from mlx_run.home import make_private
+from mlx_run.home import home, make_private
 from mlx_run.progress import Progress
 
 if TYPE_CHECKING:
@@ -28,9 +28,7 @@ def shared_model(
 
     def find() -> Link | None:
         wish = {"ask": "use", "build": build(), "model": vars(found), "keywords": keywords, "keep": keep_seconds}
-        with suppress(OSError):
-            return _best(wish) or (_new_keeper(wish, start_keeper) if keep_seconds else None)
-        return None
+        return _best(wish) or (_new_keeper(wish, start_keeper) if keep_seconds else None)
 
     if (keep_seconds or folder().is_dir()) and (link := find()):
         # If the server cannot load it, loading here either works or gives the error in its usual words.
@@ -69,9 +67,13 @@ def _best(wish: Json) -> Link | None:
 def _new_keeper(wish: Json, start: Callable[[], Path]) -> Link | None:
     from filelock import FileLock
 
-    with FileLock(make_private(folder().parent) / "keep.lock"):  # Commands that start together share one.
+    with FileLock(make_private(home()) / "keep.lock"):  # Commands that start together share one.
         if link := _best(wish):
             return link
         link = Link(start())
-        link.ask(wish, patient=True)
+        try:
+            link.ask(wish, patient=True)
+        except OSError:
+            link.close()
+            raise Error(f"The process for --keep could not start: {home() / 'keep.log'} says why.") from None
         return link

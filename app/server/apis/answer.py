@@ -100,7 +100,7 @@ class Answer(Response, ABC):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         worker, entry = self._worker, entry_of(scope)
-        target = await worker.find(self.generation.model)
+        target = await worker.find(self.generation.model, or_main=True)
         entry.model, works = target.name, self.generation.works(worker.settings.sampling)
         with worker.submit(target, works, live=self.is_live) as self.tickets:
             try:

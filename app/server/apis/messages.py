@@ -25,6 +25,7 @@ from mlx_run.app.server.apis.fields import (
 )
 from mlx_run.app.server.apis.generation import Chat, Generation
 from mlx_run.app.server.web.errors import ParameterError
+from mlx_run.app.server.work.pool import Target
 from mlx_run.app.server.work.worker import Worker
 from mlx_run.errors import ContextOverflowError
 
@@ -151,7 +152,7 @@ class MessagesRequest(ApiRequest):
             template_arguments=self.chat_template_kwargs,
         )
 
-    async def count(self, worker: Worker) -> Json:
+    async def count(self, worker: Worker, target: Target) -> Json:
         chat = self.chat()
 
         def encode(model: Model) -> list[int]:
@@ -161,7 +162,7 @@ class MessagesRequest(ApiRequest):
             except ContextOverflowError as error:
                 raise ContextOverflowError(str(error), error.tokens, model.context_length) from None
 
-        return {"input_tokens": len(await worker.call(self.model, encode))}
+        return {"input_tokens": len(await worker.call(target, encode))}
 
     def answer(self, worker: Worker) -> Answer:
         output = self.output_config.format or self.output_format

@@ -7,7 +7,6 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from mlx_run.app.library.installed import InstalledModel
-from mlx_run.app.library.stores import find_stored
 from mlx_run.app.server.apis.chat_completions import ChatRequest
 from mlx_run.app.server.apis.completions import CompletionRequest
 from mlx_run.app.server.apis.fields import Json
@@ -15,6 +14,7 @@ from mlx_run.app.server.apis.infill import InfillRequest
 from mlx_run.app.server.apis.messages import MessagesRequest
 from mlx_run.app.server.apis.responses import ResponsesRequest
 from mlx_run.app.server.web.bodies import read_body
+from mlx_run.app.server.web.log import entry_of
 from mlx_run.app.server.work.worker import Worker
 from mlx_run.errors import ModelNotFoundError
 
@@ -31,7 +31,9 @@ def api_routes(worker: Worker) -> list[Route]:
 
     async def count_tokens(request: Request) -> Response:
         body = await read_body(request, MessagesRequest)
-        return JSONResponse(await body.count(worker))
+        target = await worker.find(body.model, or_main=True)
+        entry_of(request.scope).model = target.name
+        return JSONResponse(await body.count(worker, target))
 
     async def health(request: Request) -> Response:
         worker.check_ready()
@@ -43,8 +45,7 @@ def api_routes(worker: Worker) -> list[Route]:
 
     async def model(request: Request) -> Response:
         target = await worker.find(name := request.path_params["name"])
-        is_named = name == target.name or await asyncio.to_thread(find_stored, name)
-        for each in await asyncio.to_thread(worker.pool.served) if is_named else ():
+        for each in await asyncio.to_thread(worker.pool.served):
             if each.name == target.name:
                 return JSONResponse(_model(each))
         raise ModelNotFoundError(f"This server has no model named {name[:200]!r} that it can run.")

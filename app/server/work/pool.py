@@ -91,13 +91,16 @@ class ModelPool:
         target = self._found.get((name or "").casefold())
         return target if target in self._models else None
 
-    def find(self, name: str | None) -> Target:
-        """Looks a client's name up among the installed models. It is never taken as a path or a download."""
+    def find(self, name: str | None, *, or_main: bool = False) -> Target:
+        """Looks a client's name up among the installed models. It is never taken as a path or a download.
+
+        `or_main` is for the APIs' clients, which send names of their own, such as gpt-4o.
+        """
         if not name:
             return _default_target()
         model = find_stored(name)
-        if model is None and self.main and not PATH_LIKE.search(name):
-            return self.main  # clients send names of their own, such as gpt-4o
+        if model is None and or_main and self.main and not PATH_LIKE.search(name):
+            return self.main
         target = Target.of(model) if model else None
         if target is None or (self.pinned and target != self.main):
             raise ModelNotFoundError(

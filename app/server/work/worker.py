@@ -91,21 +91,21 @@ class Worker:
             await ticket.wait_for_start()
             yield ticket
 
-    async def call(self, name: str | None, function: Callable[[Model], Result]) -> Result:
+    async def call(self, target: Target, function: Callable[[Model], Result]) -> Result:
         """Runs a short function of a model on a helper thread."""
         results: list[Result] = []
-        async with self.generate(name, lambda model: results.append(function(model))):
+        async with self.generate(target, lambda model: results.append(function(model))):
             return results[0]
 
     def check_ready(self) -> None:
         if not self._ready:
             raise UnavailableError("The server is still loading its model. Try again in a moment.")
 
-    async def find(self, name: str | Target | None) -> Target:
+    async def find(self, name: str | Target | None, *, or_main: bool = False) -> Target:
         self.check_ready()
         if isinstance(name, Target):
             return name
-        return self.pool.known(name) or await asyncio.to_thread(self.pool.find, name)
+        return self.pool.known(name) or await asyncio.to_thread(self.pool.find, name, or_main=or_main)
 
     def stop(self) -> None:
         self._stopping = True

@@ -158,10 +158,11 @@ def test_a_server_loads_installed_models_but_no_loose_one(cli, tiny, machine, lo
         assert cli(*line) == cli(*line, "--local")
 
 
-def test_a_socket_that_is_not_private_or_not_answered_is_passed_over(cli, tiny, server, loads, monkeypatch):
+def test_a_socket_that_is_not_private_or_not_answered_is_passed_over(cli, refused, tiny, server, loads, monkeypatch):
     monkeypatch.setattr(sockets, "PATIENCE_SECONDS", 0.05)
     sockets.folder().chmod(0o755)
     assert (cli("-m", tiny, "hi", "-n", 1).code, len(loads)) == (0, 1)
+    assert "Other users can enter it" in refused("-m", tiny, "hi", "--keep", 1)
     sockets.folder().chmod(0o700)
     server.worker.stop()
     (silent, _), (dead, _) = sockets.listen(), sockets.listen()
@@ -190,6 +191,11 @@ def test_ps_shows_and_stop_unloads(cli, refused, tiny, server):
     assert cli("-m", tiny, "hi", "-n", 1, "--keep", 30).code == 0
     assert cli("ps").out.endswith("in 30 min\n")
     assert (cli("stop").err, cli("ps", "--json").out) == ("Unloaded tiny.\n", "[]\n")
+
+
+def test_a_refusal_for_memory_names_what_is_loaded(refused, tiny, server, monkeypatch):
+    monkeypatch.setattr("mlx_run.app.system.memory.headroom", lambda: 0)
+    assert "`mlx-run stop` would unload tiny" in refused("-m", tiny, "hi", "--local")
 
 
 def test_a_kept_model_is_shared_and_its_process_ends_by_itself(cli, refused, tiny, loads):

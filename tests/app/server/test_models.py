@@ -1,5 +1,6 @@
 """Loading by name, and unloading."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
@@ -12,6 +13,7 @@ from mlx_run.app.library.summary import summarise
 from mlx_run.app.server.work import pool
 from mlx_run.app.system import memory
 from mlx_run.app.system.settings import set_default_model
+from mlx_run.errors import ModelNotFoundError
 
 ONE, TWO, THREE = NAMES = ["lab/one", "lab/two", "lab/three"]
 OPTIONS = {"max_tokens": 12, "seed": 1, "ignore_eos": True}
@@ -78,6 +80,15 @@ def test_the_main_model_answers_to_unknown_names_but_not_to_paths(shelf, tiny):
         for name in (str(shelf[ONE]), "./tiny", "~/a", "lab/../one", "other.GGUF", "hf://lab/absent"):
             assert ask(http, name).status_code == 404, name
         assert http.get("/v1/models/gpt-4o").status_code == 404
+
+
+def test_the_page_never_gets_the_main_model_for_one_that_is_gone(shelf, tiny):
+    async def ask_as_the_page(worker):
+        async with worker.generate("lab/removed", lambda model: None):
+            pass
+
+    with running_server(tiny) as server, pytest.raises(ModelNotFoundError):
+        asyncio.run(ask_as_the_page(server.worker))
 
 
 def test_with_no_name_the_users_default_answers(shelf):

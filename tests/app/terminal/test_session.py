@@ -12,7 +12,10 @@ from itertools import pairwise
 import pyte
 import pytest
 from support import slow_chat
+from support.scripted import Script
+from support.server import running_server
 from support.slow_chat import ENDLESS
+from support.tiny import write_tiny
 
 from mlx_run.app.chat.store import History
 
@@ -135,3 +138,21 @@ def test_a_hang_up_in_mid_reply_and_a_second_window_lose_nothing(start, trained_
     conversation = History().get(1)
     assert [message.finish_reason for message in conversation.children(3)] == ["interrupted", "length"]
     assert conversation.options == {"temperature": 0, "max_tokens": 3}
+
+
+def test_a_chat_with_a_model_that_a_server_holds(start, tmp_path, monkeypatch):
+    tiny, script = write_tiny(tmp_path / "tiny", max_position_embeddings=100_000), Script(monkeypatch, tmp_path)
+    script.answer(
+        lambda prompt: "Counting. " * 9000 if prompt.endswith("Count<|im_end|>\n<|im_start|>assistant\n") else "Served."
+    )
+    with running_server(tiny):
+        terminal = start("chat", "-m", tiny)
+        terminal.ready()
+        terminal.type("Count\r")
+        terminal.see("Counting.")
+        terminal.type("\x03")
+        terminal.see("Stopped.")
+        terminal.ask("Hello")
+        terminal.leave()
+    stopped, whole = History().get(1).messages[1::2]
+    assert (stopped.finish_reason, stopped.content[:9], whole.content) == ("cancelled", "Counting.", "Served.")
