@@ -1,6 +1,6 @@
 """Sets up what reads a reply, and what constrains it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -60,5 +60,5 @@ def _expected(tokenizer: Tokenizer, prompt: Sequence[int], chat: ChatOptions, me
         tools=chat.callable_tools,
         arguments={name: checked_schema(tool.get("parameters") or _NO_PARAMETERS) for name, tool in bound.items()},
         must_call=chat.must_call,
-        one_call=chat.parallel_tool_calls is False,
+        one_call=chat.parallel_tool_calls is False or isinstance(chat.tool_choice, Mapping),
     )

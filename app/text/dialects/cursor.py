@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from mlx_run.app.text.dialects.dialect import GAP, Marks
 
-_LONGEST_GAP = 80
+_LONGEST_GAP = 128
 _SPACE = re.compile(r"\s*")
 
 Result = TypeVar("Result")

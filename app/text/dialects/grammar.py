@@ -31,12 +31,12 @@ _DEEPEST_SPELLED_OUT = 12
 Json = Mapping[str, Any]
 
 
-def reply_grammar(dialect: Dialect, answer: Json | None, tools: Mapping[str, Json], *, may_answer: bool) -> str:
+def reply_grammar(dialect: Dialect, answer: Json | None, tools: Mapping[str, Json]) -> str:
     """`tools` has the schema of each one's arguments."""
     rules = _Rules()
     calls = [_Calls(rules, form).run(tools) for form in dialect.forms] if tools else []
     options = list(calls)
-    if answer is not None and may_answer:
+    if answer is not None:
         if (
             tools
             and (form := dialect.forms[0]).body is Body.ENVELOPE
@@ -135,8 +135,10 @@ class _Calls:
                 form.envelope.after_arguments,
             )
         middle = _glue(after_name)
-        if GAP in form.after_name:  # it must not lengthen the name
-            middle = r'([ :<\[][^{"\n]{0,60})?' + _glue(after_name.rpartition(GAP)[2])
+        if GAP in form.after_name:  # an id or a header, of which any part may be missing, but that lengthens no name
+            varying, _, fixed = after_name.rpartition(GAP)
+            starts = "|".join([*(_escaped(mark) for mark in marks(varying) if not mark[0].isalnum()), "[ ]"])
+            middle = f"(({starts})[A-Za-z0-9_]{{0,12}}){{0,4}}{_glue(fixed)}"
         middle += _SPACE * (form.body in (Body.OBJECT, Body.ENVELOPE) and not form.quote)
         # The id after the arguments is ours to give, so the model may leave it out.
         end = f"({_glue(after)}|{_glue('}' * after.count('}'))})" if after else ""
@@ -216,7 +218,9 @@ class _Calls:
         pattern = f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})"
         if whole := re.fullmatch(r"\^([^|]*[^\\])\$", schema.get("pattern", "")):
             pattern = regex_to_lark(whole[1], "dw")
-        return self._rules.add(f"/{pattern}/", f"[suffix={json.dumps(closing)}]")
+        tag = closing.lstrip()  # as for the reader, a line break after it does as well as one before
+        endings = _escaped(closing) + f"|{_escaped(tag + closing[: -len(tag)])}" * (tag != closing)
+        return self._rules.add(f"/{pattern}/", f"[suffix=/{endings}/]")
 
     def _keyword(self, key: str, schema: Json) -> str:
         return f"/{key}=/ {self._value(schema)}"

@@ -60,7 +60,7 @@ REASONINGS = {
 HARMONY_SIGN = "<|channel|>final"
 HARMONY = Dialect(
     forms=tuple(
-        CallForm(Body.OBJECT, f"{channel} to=functions.", after_name=f"{GAP}<|message|>")
+        CallForm(Body.OBJECT, f"{channel} to=functions.", after_name=f"<|channel|> <|constrain|>{GAP}<|message|>")
         for channel in ("", "<|channel|>commentary", "<|channel|>analysis")
     ),
     reasoning=Reasoning("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),

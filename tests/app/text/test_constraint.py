@@ -301,3 +301,20 @@ def test_the_masks_along_a_draft_are_those_of_one_token_at_a_time(form, asked):
 )
 def test_a_large_schema_does_not_overflow_a_stack(parameters):
     assert reader(speaking(DIALECTS["marked strings"]), tools=[strict("f", parameters)])[1].allowed() is None
+
+
+def test_a_token_cannot_carry_a_call_past_its_opening():
+    tokenizer, tools = speaking(HARMONY), [strict("tide", LOW)]
+    constraint = reader(tokenizer, tools=tools)[1]
+    for token in tokenizer.encode_marker(" to=functions"):
+        constraint.advance(token)
+    dots = {tokenizer.token_bytes(token): token for token in range(tokenizer.size)}
+    allowed = constraint.allowed()
+    banned = {data for data, token in dots.items() if not allowed[token]}
+    assert banned == {data for data in dots if data.startswith(b".") and data != b"."} != set()
+
+
+def test_under_a_strict_tool_a_closing_tag_may_share_the_values_line():
+    text = "<tool_call>\n<function=note>\n<parameter=text>\na</parameter>\n</function>\n</tool_call>"
+    piece = generate(speaking(DIALECTS["line tags"]), text, tools=[strict("note", {"properties": {"text": {}}})])
+    assert (piece.text, piece.tool_calls) == ("", (ToolCall("note", {"text": "a"}),))
