@@ -14,7 +14,7 @@ from mlx_run.app.system import memory
 from mlx_run.app.system.planning import AnyBlueprint, fitted, head_bytes
 from mlx_run.app.text.loading import tokenizer_for
 from mlx_run.app.text.tokenizer import Tokenizer
-from mlx_run.archs.load.blueprint import Blueprint, fits_float16, plan
+from mlx_run.archs.load.blueprint import Blueprint, fits_float16, is_draft_head, plan, with_draft_head
 from mlx_run.archs.network import Network
 from mlx_run.archs.ops.devices import choose_dtype, choose_ops
 from mlx_run.errors import InputError
@@ -51,7 +51,10 @@ def load(
     )
     draft_model = draft_model or found.draft_model
     draft = resolve(draft_model, progress=progress) if draft_model and not (link and link.rank) else None
-    small = plan(its := draft.open(), choose_ops(dtype, fits_float16(its))) if draft else None
+    its = draft.open() if draft else None
+    if its and is_draft_head(its):
+        blueprint, its, draft = with_draft_head(blueprint, its), None, None
+    small = plan(its, choose_ops(dtype, fits_float16(its))) if its else None
 
     def needed(*blueprints: AnyBlueprint | None) -> int:
         return sum(memory.needed_bytes(each.weight_bytes, each.cache_bytes, context) for each in blueprints if each)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from importlib import import_module
 
 from mlx_run.archs.decoder import Decoder
@@ -147,6 +147,20 @@ def fits_float16(checkpoint: Checkpoint) -> bool:
     return bool(family and family.fits_float16)
 
 
+def is_draft_head(checkpoint: Checkpoint) -> bool:
+    """Whether it holds a multi-token head without the model."""
+    return any(".nextn." in name for name in checkpoint.tensors) and "blk.0.attn_norm.weight" not in checkpoint.tensors
+
+
+def with_draft_head(model: Blueprint | MlxLmBlueprint, head: Checkpoint) -> Blueprint:
+    tensors = model.checkpoint.tensors | {name: each for name, each in head.tensors.items() if name.startswith("blk.")}
+    if isinstance(model, Blueprint) and f"blk.{model.config.num_hidden_layers}.nextn.enorm.weight" in head.tensors:
+        model = replace(model, checkpoint=replace(model.checkpoint, tensors=tensors))
+        if model.draft_head:
+            return model
+    raise InputError(f"{head.path.name} is the multi-token head of another model; it needs its own as a GGUF file.")
+
+
 def family_name(checkpoint: Checkpoint) -> str:
     key = "general.architecture" if checkpoint.is_gguf else "model_type"
     if not isinstance(name := checkpoint.metadata.get(key), str):
@@ -172,6 +186,8 @@ def _refuse_non_models(checkpoint: Checkpoint) -> None:
         raise UnsupportedError(f"{name} is a LoRA adapter, not a model; merge it into its base model first.")
     if purpose in ("mmproj", "projector") or architecture == "clip":
         raise UnsupportedError(f"{name} is a vision projector, not a language model; name the main GGUF file.")
+    if is_draft_head(checkpoint):
+        raise UnsupportedError(f"{name} is a multi-token head, not a model; give it to its model with --draft-model.")
     if not checkpoint.tensors and checkpoint.is_gguf:
         raise ModelFileError(f"{name} holds only a vocabulary and no weights; name the whole model's file.")
     if not checkpoint.tensors:

@@ -165,7 +165,7 @@ class RotaryConfig(Config):
         name = (
             scaling.get("rope_type") or scaling.get("type") or ("longrope" if "long_factor" in scaling else "default")
         )
-        return "longrope" if name == "su" else name
+        return "longrope" if name == "su" else "default" if name == "mrope" else name  # its sections are for images
 
     def saved(self) -> Values:
         scaling = {name: value for name, value in (self.rope_scaling or {}).items() if value is not None}

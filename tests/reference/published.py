@@ -33,6 +33,18 @@ PUBLISHED = {
     "GLM-4.7-Flash": _sizes("glm4_moe_lite", 154880, 2048, 47, 20, 20, 202752, intermediate_size=10240)
     | {"q_lora_rank": 768, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256}
     | {"moe_intermediate_size": 1536, "n_routed_experts": 64, "n_shared_experts": 1, "num_experts_per_tok": 4},
+    "Qwen3.5-27B": _sizes("qwen3_5", 248320, 5120, 64, 24, 4, 262144, intermediate_size=17408, head_dim=256)
+    | {
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    },
+    "Gemma-4-26B-A4B": _sizes("gemma4", 262144, 2816, 30, 16, 8, 262144, intermediate_size=2112, sliding_window=1024)
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "enable_moe_block": True}
+    | {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+    "gpt-oss-20b": _sizes("gpt_oss", 201088, 2880, 24, 64, 8, 131072, intermediate_size=2880, head_dim=64)
+    | {"num_local_experts": 32, "num_experts_per_tok": 4},
 }
 
 # Where a block's float16 scales lie, and their ratio for weights that are centred on zero.

@@ -64,7 +64,12 @@ def test_qwen35_from_ollama_with_its_head(tmp_path, check):
         for name, x in weights.items()
         if name.startswith("mtp.") and (".experts." in name or "layers" not in name)
     }
-    check(file, "qwen35moe", ("nextn", "full_attention"), **{"ssm_dt.bias": "ssm_dt", "blk.2.": "mtp.layers.0."})
+    check(
+        file,
+        "qwen35moe",
+        ("nextn", "full_attention", "expert_feed", "expert_shared"),
+        **{"ssm_dt.bias": "ssm_dt", "blk.2.": "mtp.layers.0."},
+    )
     theirs, usual = (
         blueprint_of(path).draft_head.bound
         for path in (tmp_path / "blob", llama_cpp("qwen35moe").write(tmp_path / "m"))
@@ -177,3 +182,17 @@ def test_a_quantised_qwen35_is_put_back_in_order_without_rounding_again(tmp_path
 def test_gemma_is_saved_in_a_type_that_holds_its_activations(tmp_path):
     convert(llama_cpp("gemma3").write(tmp_path / "in.gguf"), tmp_path / "out")
     assert json.loads((tmp_path / "out" / "config.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_a_multi_token_head_in_a_file_of_its_own(tmp_path):
+    trunk, head = llama_cpp("qwen35"), llama_cpp("qwen35")
+    whole = mlx_run.load(trunk.write(tmp_path / "whole.gguf"))
+    trunk.keys |= {"block_count": 2, "nextn_predict_layers": 0}
+    trunk.tensors = {name: values for name, values in trunk.tensors.items() if not name.startswith("blk.2.")}
+    head.tensors = {name: values for name, values in head.tensors.items() if not name.startswith(("blk.0.", "blk.1."))}
+    trunk, head = trunk.write(tmp_path / "trunk.gguf"), head.write(tmp_path / "mtp-head.gguf")
+    assert mlx_run.load(trunk).weight_bytes < mlx_run.load(trunk, draft_model=head).weight_bytes == whole.weight_bytes
+    with pytest.raises(mlx_run.Error, match="--draft-model"):
+        mlx_run.load(head)
+    with pytest.raises(mlx_run.Error, match="another model"):
+        mlx_run.load(llama_cpp("llama").write(tmp_path / "other.gguf"), draft_model=head)

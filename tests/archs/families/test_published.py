@@ -21,6 +21,9 @@ PARAMETERS = {
     "SantaCoder": 1.12e9,
     "StarCoder": 15.52e9,
     "GLM-4.7-Flash": 29.94e9,  # without its multi-token prediction layer
+    "Qwen3.5-27B": 26.9e9,
+    "Gemma-4-26B-A4B": 25.23e9,
+    "gpt-oss-20b": 20.91e9,
 }
 
 
@@ -42,6 +45,9 @@ def test_builds_without_allocating_and_has_the_published_size(name):
 def test_cached_values_for_each_token_and_layer():
     assert outline("GLM-4.7-Flash").cache_bytes(10_240) == 10_240 * 47 * 576 * 2
     assert outline("StarCoder").cache_bytes(8192) == 8192 * 40 * (128 + 128) * 2
+    assert (
+        outline("Qwen3.5-27B").cache_bytes(1024) == 48 * (48 * 128 * 128 * 4 + 3 * 10240 * 2) + 1024 * 16 * 8 * 256 * 2
+    )
 
 
 def relaid(folder, source, config, weights):

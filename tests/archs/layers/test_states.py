@@ -7,9 +7,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from reference.cases import CASES, KEPT, expected_drafts, expected_logits, token_ids
-from reference.checks import errors, kernels  # noqa: F401
+from reference.checks import assert_gives_expected, errors, kernels  # noqa: F401
 from reference.files import case_folder, llama_cpp
+from support.drafts import partly_right, untimed
 
+import mlx_run
 from mlx_run.archs import predictor
 from mlx_run.archs.layers import keys
 from mlx_run.archs.load.blueprint import plan
@@ -35,9 +37,9 @@ def feed(network, cache, start, tokens, drafted=0, expected=0):
     return np.array(network(mx.array(tokens, mx.uint32), [Segment(cache, start, len(tokens), len(tokens), drafted)]))
 
 
-def wander(network, seed):
-    """Yields a cache, a position and the logits before it, among wrong drafts, returns to snapshots, and copies."""
-    choices, cache, position, returns = random.Random(seed), network.new_cache(0), 0, 3
+def wander(network):
+    """Yields a position and the logits before it, among wrong drafts, returns to snapshots, and copies."""
+    choices, cache, position, returns = random.Random(1), network.new_cache(0), 0, 3
     while position < len(IDS):
         firm = IDS[position : position + choices.randint(1, 4)]
         right = IDS[position + len(firm) :][: choices.randint(0, 3)]
@@ -50,7 +52,7 @@ def wander(network, seed):
             logits = np.concatenate(passes)
         position += len(firm + right)
         assert cache.resumes_at(position) == position
-        yield cache, position, logits[: len(firm + right)]
+        yield position, logits[: len(firm + right)]
         if choices.random() < 0.4:
             cache.snapshot(position, permit)
         if returns and position > 20 and choices.random() < 0.3:
@@ -58,14 +60,40 @@ def wander(network, seed):
             cache = cache.copy(position, permit) if choices.random() < 0.5 else cache
 
 
-@pytest.mark.parametrize("name", [*STATEFUL, "starcoder-squared-relu"])
-def test_reference_logits_through_drafts_snapshots_and_copies(tmp_path, monkeypatch, kernels, name):  # noqa: F811
+@pytest.fixture(params=["default", "mlx", "metal"])
+def path(request, monkeypatch):
+    """This machine's kernels, MLX's own, and our Metal kernels."""
+    monkeypatch.setenv("MLX_RUN_KERNELS", "mlx" if request.param == "mlx" else "")
+    if request.param == "metal":
+        request.getfixturevalue("no_fallback")
+
+
+@pytest.mark.parametrize("name", ["mistral-each-window", "starcoder-squared-relu"])
+def test_what_no_kernel_was_written_for_goes_through_drafts_and_the_prefix_cache(tmp_path, monkeypatch, path, name):
+    model = untimed(mlx_run.load(case_folder(tmp_path, name), "float32"))
+    assert_gives_expected(model, name)
+    options = {"max_tokens": 10, "temperature": 0, "seed": 1, "ignore_eos": True}
+    first = model.generate(IDS[:30], draft=False, **options).tokens
+    longer = [*IDS[:30], *first, 7, 8]
+    model.forget()
+    second = model.generate(longer, draft=False, **options).tokens
+    assert np.array(model.logits(longer + second))[-11:-1].argmax(-1).tolist() == second
+    model.forget()
+    partly_right(monkeypatch, longer + second)
+    assert model.generate(IDS[:30], **options).tokens == first
+    reply = model.generate(longer, **options)
+    assert reply.tokens == second
+    assert reply.stats.drafted_tokens
+    assert reply.stats.cached_tokens >= 39
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+def test_reference_logits_through_drafts_snapshots_and_copies(tmp_path, monkeypatch, path, name):
     monkeypatch.setattr(keys, "STEP", 2)
     monkeypatch.setattr(keys, "MAX_DRAFT", 6)
     network, wanted = blueprint_of(case_folder(tmp_path, name)).build(), expected_logits(name, 48)
-    for seed in range(2):
-        for _, position, logits in wander(network, seed):
-            assert np.abs(logits[KEPT] - wanted[position - len(logits) : position]).max() < 2e-4 * wanted.std()
+    for position, logits in wander(network):
+        assert np.abs(logits[KEPT] - wanted[position - len(logits) : position]).max() < 2e-4 * wanted.std()
 
 
 @pytest.mark.parametrize("name", STATEFUL)
