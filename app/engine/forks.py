@@ -24,8 +24,6 @@ def chat_forks(encode: Encode, messages: Sequence[Message], prompt: Sequence[int
         if (common := shared_length(asked, np.array(prompt))) >= SHORTEST_COPY:
             forks[common] = Fork.SYSTEM_PROMPT
         answered = np.array(encode([*messages[:opening], _QUESTION, _ANSWER, _QUESTION]))
-        # Some templates move the tools or the system prompt to the last turn, and then nothing can be saved.
-        if (rewritten := len(asked) - shared_length(asked, answered)) < SHORTEST_COPY:
-            position = len(prompt) - max(rewritten, 1)
-            forks.setdefault(position, Fork.USER_TURN if messages[-1]["role"] == "user" else Fork.TOOL_TURN)
+        position = len(prompt) - max(len(asked) - shared_length(asked, answered), 1)
+        forks.setdefault(position, Fork.USER_TURN if messages[-1]["role"] == "user" else Fork.TOOL_TURN)
     return forks

@@ -45,7 +45,7 @@ class Pass:
     @property
     def arrays(self) -> list[object]:
         results = [each.arrays for each in (self._picks, self._scores) if each]
-        return [self._logits, results, [turn.segment.cache.arrays() for turn in self.turns if turn.is_prefill]]
+        return [self._logits, results, [turn.segment.cache.arrays() for turn in self.turns if not turn.samples]]
 
     def unread(self) -> dict[Job, tuple[Picks, int]]:
         """Where each job's token will be, in a pass without drafts."""

@@ -111,7 +111,8 @@ class Engine:
             for job in [job for job in self._jobs if job.ended or job.cancelled]:
                 job.end("cancelled")
                 self._jobs.remove(job)
-                self._release(job, keep=not isinstance(job.error, NumericalError))
+                is_sound = isinstance(job.error, Error | None) and not isinstance(job.error, NumericalError)
+                self._release(job, keep=is_sound)
                 if not self._jobs:
                     self._in_flight, self._proposal = [], None
                     mx.clear_cache()

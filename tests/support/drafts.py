@@ -1,5 +1,7 @@
 """Drafts that a test can count on, whatever the machine's load."""
 
+import numpy as np
+
 from mlx_run.app.engine.drafting.source import Kind
 from mlx_run.app.engine.drafting.text import TextSource
 
@@ -25,3 +27,16 @@ def partly_right(monkeypatch, *truths):
     # A new kind each time, so that nothing is learnt.
     monkeypatch.setattr(TextSource, "outlook", lambda _, job: [Kind(str(job.tokens), 1.0)] * len(guesses(job)))
     monkeypatch.setattr(TextSource, "extend", extend)
+
+
+def always_right(tensors):
+    """The layers add nothing, so a token alone decides the next; and the head passes that token's embedding on."""
+    for name, values in tensors.items():
+        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+            values[:] = 0
+        elif name.endswith(("mtp.fc.weight", "eh_proj.weight")):
+            values[:] = np.eye(*values.shape)
+        elif name.endswith(("mtp.norm.weight", "shared_head.norm.weight")):
+            values[:] = tensors["model.norm.weight"]
+        elif name.endswith(("norm_embedding.weight", "enorm.weight")):
+            values[:] = 1

@@ -14,18 +14,22 @@ ALLOWANCE = 0.0075
 FIRST_CREDIT, MOST_CREDIT = 2.0, 8.0
 PLAIN_EVERY = 48
 FORGET_EVERY = 256
-_PRIOR_TRIES = 3
+_PRIOR_TRIES = 2
+_DOUBTS = 2
 
 
 class Measure:
-    """A median that starts from a hope, so that one slow pass, as when a kernel is compiled, changes nothing."""
+    """A median that starts from a hope. A pass is slow once when its kernels are compiled, or its caller pauses."""
 
-    def __init__(self, hope: float) -> None:
-        self.value, self.samples = hope, deque([hope], maxlen=9)
+    def __init__(self, hope: float, most: float) -> None:
+        """A sample over `most` is not believed until it has come several times in a row."""
+        self.value, self.samples, self._most, self._doubted = hope, deque([hope], maxlen=9), most, 0
 
     def add(self, sample: float) -> None:
-        self.samples.append(sample)
-        self.value = median_low(self.samples)
+        self._doubted = self._doubted + 1 if sample > self._most else 0
+        if not 0 < self._doubted <= _DOUBTS:
+            self.samples.append(sample)
+            self.value = median_low(self.samples)
 
 
 class PassCosts:
@@ -65,7 +69,9 @@ class PassCosts:
     def record(self, length: int, extra: float) -> None:
         self._plain_in += 1
         if length:
-            (measure := self._measures.setdefault(length, Measure(self.extra[length]))).add(max(extra, 0.01))
+            (measure := self._measures.setdefault(length, Measure(self.extra[length], length + 1))).add(
+                max(extra, 0.01)
+            )
             if len(measure.samples) > 2:
                 self._longest_known = max(self._longest_known, length)
             self._tabulate()
@@ -92,7 +98,7 @@ class Account:
     """One source's. It stakes only what it has won, or has been allowed."""
 
     def __init__(self, cost: float) -> None:
-        self._cost, self.credit = Measure(cost), FIRST_CREDIT
+        self._cost, self.credit = Measure(cost, 1), FIRST_CREDIT
         self._tokens, self._time = 1.2, 1.0
         self._records: dict[Kind, list[float]] = {}
 
@@ -110,6 +116,10 @@ class Account:
         hits, tries = self._records.get(kind, (0.0, 0.0))
         return (hits + _PRIOR_TRIES * kind.chance) / (tries + _PRIOR_TRIES)
 
+    def never_misses(self, kind: Kind) -> bool:
+        hits, tries = self._records.get(kind, (0.0, 0.0))
+        return hits >= 0.95 * tries
+
     def reaches(self, kinds: Iterable[Kind]) -> list[float]:
         """For each guess, the chance that it and all before it hold."""
         return list(accumulate(map(self.chance, kinds), float.__mul__))
@@ -125,9 +135,11 @@ class Account:
         for record in self._records.values():
             record[:] = 0.995 * record[0], 0.995 * record[1]
 
-    def settle(self, tokens: float, time: float, guess_cost: float) -> None:
+    def record(self, guess_cost: float) -> None:
+        self._cost.add(guess_cost)
+
+    def settle(self, tokens: float, time: float) -> None:
         """For a pass that gave each reply so many tokens on average."""
         self.credit += tokens - time
         self._tokens += (tokens - self._tokens) / 16
         self._time += (time - self._time) / 16
-        self._cost.add(guess_cost)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from time import perf_counter
 
 from mlx_run.app.engine.drafting.accounts import LENGTHS, Account, PassCosts
@@ -62,7 +62,13 @@ class Drafter:
                 for job, (reading, most) in running.items()
                 if most > 0 and (source, job) not in self._out_of_memory and (outlook := source.outlook(job)[:most])
             ]
-            if drafts and (gain := self._best_cut(account, [each.outlook for each in drafts])[0]) > best_gain:
+            if not drafts:
+                continue
+            gain, _ = self._best_cut(account, [draft.outlook for draft in drafts])
+            for draft in drafts:
+                draft.least = len(list(takewhile(account.never_misses, draft.outlook[: source.trusted_guesses])))
+                gain = max(gain, 1 + draft.least / 2)
+            if gain > best_gain:
                 best, best_gain = Proposal(source, drafts), gain
         return best and self._affordable(best, best_gain)
 
@@ -89,7 +95,7 @@ class Drafter:
         spent = account.cost * sum(len(draft.guesses) for draft in drafts)
         _, lengths = self._best_cut(account, [draft.kinds[: len(draft.allowed) - 1] for draft in drafts], spent)
         for draft, length in zip(drafts, lengths, strict=True):
-            draft.length = length
+            draft.length = max(length, min(draft.least, len(draft.allowed) - 1))
         proposal.guessing_seconds = perf_counter() - started - proposal.reading_seconds
 
     def settle(self, proposal: Proposal | None, given: Mapping[Job, int], seconds: float) -> None:
@@ -150,8 +156,10 @@ class Drafter:
         """Whether one more guess promises more than its time would give if spent on further passes."""
         made, costs = len(draft.guesses), self._books.costs
         most = min(costs.longest(account.credit), MAX_DRAFTED - 2)
-        if made >= min(len(draft.outlook), len(draft.allowed)) or count >= most:
+        if made >= min(len(draft.outlook), len(draft.allowed)):
             return False
+        if made < draft.least or count >= most:
+            return made < draft.least
         time = account.cost + min((costs.extra[count + more] - costs.extra[count]) / more for more in (1, 2))
         return account.reaches([*draft.kinds, draft.outlook[made]])[-1] > time * max(account.rate, 1) * len(self._jobs)
 
@@ -171,8 +179,13 @@ class Drafter:
         costs.record(checked, extra)
         if account.rate <= 1:  # one that gains has been let read on the strength of that
             account.credit -= reading
-        # A pause, such as a caller's between two pieces, is not the draft's fault.
-        time = 1 + min(guessing + extra, 2 * (account.cost * guessed + costs.extra[checked]) + 0.5)
-        if guessed:
-            account.settle(sum(given.values()) / len(given), time, guessing / guessed)
+        if not guessed:
+            return 1
+        account.record(guessing / guessed)
+        tokens, time = sum(given.values()) / len(given), 1 + account.cost * guessed + costs.extra[checked]
+        if (
+            1 + guessing + extra > 1.5 * time
+        ):  # held up, or dearer than was thought: it wins nothing until that is known
+            time = max(time, min(tokens, 1 + guessing + extra))
+        account.settle(tokens, time)
         return time

@@ -17,13 +17,13 @@ CATCH_UP_CHUNK = 512
 _CARRIED = 4
 
 # A head was trained for its first guess, and gets worse with each. A model's guesses are all alike.
-_HEAD_GUESSES = [Kind(f"guess {min(depth, 3)}", 0.7) for depth in range(1, 6)]
-_MODEL_GUESSES = [Kind("guess", 0.7)] * 11
+_HEAD_GUESSES = [Kind(f"guess {min(depth, 3)}", 0.85) for depth in range(1, 6)]
+_MODEL_GUESSES = [Kind("guess", 0.85)] * 11
 _LEVELS = [Kind(f"sure by {level}", 0.15 + 0.085 * level) for level in range(10)]
 
 
 class HeadSource(Source):
-    cost = 0.12
+    cost, trusted_guesses = 0.12, 2
 
     def __init__(self, predictor: Predictor, ops: Ops, prefixes: PrefixCache) -> None:
         self._predictor, self._ops, self._prefixes = predictor, ops, prefixes

@@ -29,6 +29,8 @@ class Draft:
     """The kind of each guess that may be made, as far as is known before any work."""
     guesses: list[int] = field(default_factory=list)
     kinds: list[Kind] = field(default_factory=list)
+    least: int = 0
+    """How many guesses to check whatever they cost."""
     length: int = 0
     """How many of the guesses the pass checks."""
     allowed: Sequence[Mask] = ()
@@ -38,6 +40,8 @@ class Draft:
 class Source(ABC):
     cost = 0.0
     """Of one guess, in plain passes, until that has been measured."""
+    trusted_guesses = 0
+    """So many cannot cost more than they give if they hold, so the clock has no say while they do."""
 
     @abstractmethod
     def outlook(self, job: Job) -> Sequence[Kind]: ...

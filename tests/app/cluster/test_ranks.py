@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import rank_workload as workload
 from support.ranks import free_ports, outcome, ranks
-from support.tiny import FAMILY_NAMES, write_tiny
+from support.tiny import write_tiny
 
 from mlx_run.app.cluster.joining import divide
 
@@ -19,8 +19,12 @@ CLI = [sys.executable, "-m", "mlx_run"]
 ASK = ["Hello", "--temp", "0", "-n", "12"]
 
 
-@pytest.mark.parametrize("family", FAMILY_NAMES)
-@pytest.mark.parametrize("count", [2, 3])
+# A family for each kind of state, and for each thing that a rank must pass on.
+@pytest.mark.parametrize(
+    "count, family",
+    [(2, family) for family in ("llama", "phi3", "phi3small", "granitemoe", "glm", "qwen35moe", "gemma4", "gptoss")]
+    + [(3, family) for family in ("starcoder", "phimoe", "qwen35", "gemma3", "lfm2")],
+)
 def test_ranks_give_the_tokens_that_one_process_gives(tmp_path, monkeypatch, family, count):
     if count == 3:
         monkeypatch.setenv("MLX_RUN_KERNELS", "mlx")

@@ -41,9 +41,9 @@ def test_decoding_equals_a_fresh_pass_across_chunks_windows_and_length_classes(l
     assert_as_fresh(model, prompt[:50], reply)
 
 
-@pytest.mark.parametrize("family", ["phi3", "phi3small", "glm"])
+@pytest.mark.parametrize("family", ["phi3", "phi3small", "glm", "qwen35", "gemma4", "lfm2"])
 def test_a_long_prompt_is_the_same_in_chunks_and_groups_of_any_size(load, prompt, monkeypatch, family):
-    model = load(family)
+    model, prompt = load(family), prompt[: 700 if family in ("phi3small", "glm") else 250]
     monkeypatch.setattr(latent, "EXPANSION_LIMIT", 90_000)
     whole = np.array(model.logits(prompt))
     monkeypatch.setattr(attention, "SCORE_LIMIT", 20_000)
@@ -65,7 +65,7 @@ def test_latent_attention_caches_one_entry_a_token(load, prompt):
     assert first_state(stream).entries.shape[::2] == (1, 64 + 8)
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3", "phimoe", "glm"])
+@pytest.mark.parametrize("family", ["llama", "phi3", "phimoe", "glm", "qwen35", "gemma4", "gptoss", "lfm2"])
 def test_chats_in_turn_with_a_cancelled_one_equal_cold_runs(load, prompt, small_steps, family):
     model = load(family)
     first, second = prompt[:40], prompt[:20] + prompt[100:120]

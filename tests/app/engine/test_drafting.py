@@ -35,7 +35,7 @@ class Guesser(Source):
         self._chance, self._time, self._random = chance, time, np.random.default_rng(0)
 
     def outlook(self, job):
-        return [Kind("next", 0.7)] * 5
+        return [Kind("next", 0.85)] * 5
 
     def extend(self, drafts):
         for draft in drafts:

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from support.drafts import untimed
+from support.drafts import always_right, untimed
 from support.tiny import write_tiny
 
 import mlx_run
@@ -34,19 +34,29 @@ def pair(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["phi3", "qwen35", "gemma4"])
-def test_a_draft_model_changes_no_token_of_any_turn(pair, prompt, family):
-    model, ids = pair(family), prompt[:45]
-    for options in ({"temperature": 0}, {"temperature": 1, "repetition_penalty": 1.2}):
-        reply = model.generate(ids, **SEEDED | options)
-        assert reply.tokens == model.generate(ids, draft=False, **SEEDED | options).tokens
-        assert reply.stats.drafted_tokens >= 10
+def test_a_draft_model_guesses_as_it_would_afresh_and_changes_no_token(pair, prompt, tmp_path, monkeypatch, family):
+    model, ids, asked, extend = pair(family), prompt[:45], [], ModelSource.extend
+
+    def recording(source, drafts):
+        extend(source, drafts)
+        asked.append(drafts[0].job.tokens + drafts[0].guesses)
+
+    monkeypatch.setattr(ModelSource, "extend", recording)
+    for temperature in (1, 0):
+        asked.clear()
+        reply = model.generate(ids, temperature=temperature, **SEEDED)
+        assert reply.tokens == model.generate(ids, draft=False, temperature=temperature, **SEEDED).tokens
         ids = ids + reply.tokens[:20] + prompt[100:110]
+    small = mlx_run.load(tmp_path / "small", "float32")
+    assert [small.logits(each[:-1])[-1].argmax().item() for each in asked[::3]] == [each[-1] for each in asked[::3]]
+    assert asked
 
 
 def test_a_few_replies_draft_together(pair, prompt):
     model, prompts = pair(), [prompt[:5], prompt[10:40], prompt[50:60]]
-    replies = [stream.finish() for stream in [model.stream(ids, **SEEDED) for ids in prompts]]
-    assert [each.tokens for each in replies] == [model.generate(ids, draft=False, **SEEDED).tokens for ids in prompts]
+    options = SEEDED | {"repetition_penalty": 1.2}
+    replies = [stream.finish() for stream in [model.stream(ids, **options) for ids in prompts]]
+    assert [each.tokens for each in replies] == [model.generate(ids, draft=False, **options).tokens for ids in prompts]
     assert min(each.stats.drafted_tokens for each in replies) >= 5
 
 
@@ -81,23 +91,10 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tmp_path):
         mlx_run.load(write_tiny(tmp_path / "large"), draft_model=file.parent)
 
 
-def always_right(tensors):
-    """The layers add nothing, so a token alone decides the next; and the head passes that token's embedding on."""
-    for name, values in tensors.items():
-        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
-            values[:] = 0
-        elif name.endswith(("mtp.fc.weight", "eh_proj.weight")):
-            values[:] = np.eye(*values.shape)
-        elif name.endswith(("mtp.norm.weight", "shared_head.norm.weight")):
-            values[:] = tensors["model.norm.weight"]
-        elif name.endswith(("norm_embedding.weight", "enorm.weight")):
-            values[:] = 1
-
-
 @pytest.mark.parametrize("family", ["qwen35", "glm"])
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_head_that_is_right_gives_two_tokens_a_pass_or_more(load, prompt, family, temperature):
-    model, options = untimed(load(family, head=True, edit=always_right)), SEEDED | {"temperature": temperature}
+    model, options = load(family, head=True, edit=always_right), SEEDED | {"temperature": temperature}
     stream, passes = model.stream(prompt[:20], **options), 0
     while not stream.reply.finish_reason:
         model.step()

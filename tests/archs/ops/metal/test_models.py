@@ -3,6 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+from support.drafts import always_right
 from support.tiny import FAMILY_NAMES, write_tiny
 
 import mlx_run
@@ -122,3 +123,11 @@ def test_decoding_gives_metal_nothing_that_it_would_first_copy(emulator, no_fall
     assert packed
     assert all(packed)
     assert emulator.copied == []
+
+
+def test_a_head_that_is_right_drafts_through_the_kernels(no_fallback, tmp_path):
+    model = mlx_run.load(write_tiny(tmp_path, "qwen35", head=True, edit=always_right), "float32")
+    options = {"max_tokens": 10, "seed": 0, "ignore_eos": True}
+    reply = model.generate(IDS[:2], **options)
+    assert reply.tokens == model.generate(IDS[:2], draft=False, **options).tokens
+    assert reply.stats.drafted_tokens >= 5
