@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from mlx_run.app.chat.conversation import Conversation, with_options
+from mlx_run.app.chat.store import History
 from mlx_run.app.library.files import exists
 from mlx_run.app.library.stores import find_stored
 from mlx_run.app.system.settings import Setting
-from mlx_run.errors import ModelNotFoundError
+from mlx_run.errors import InputError, ModelNotFoundError
 
 SYSTEM: Setting[str] = Setting("chat_system", "", lambda value: isinstance(value, str))
 TEMPERATURE: Setting[float | None] = Setting("chat_temperature", None, lambda value: type(value) in (int, float))
@@ -14,6 +15,12 @@ TEMPERATURE: Setting[float | None] = Setting("chat_temperature", None, lambda va
 
 def new_conversation() -> Conversation:
     return Conversation(system=SYSTEM.get(), options=with_options({}, {"temperature": TEMPERATURE.get()}))
+
+
+def latest_conversation() -> Conversation:
+    if (conversation := History().latest()) is None:
+        raise InputError("There is no conversation to continue yet: `mlx-run chat` starts one.")
+    return conversation
 
 
 def set_defaults(system: str, temperature: float | None) -> None:

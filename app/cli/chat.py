@@ -46,14 +46,12 @@ def chat(
     from rich.console import Console
 
     from mlx_run.app.chat.chat import Chat
-    from mlx_run.app.chat.defaults import new_conversation, own_model
+    from mlx_run.app.chat.defaults import latest_conversation, new_conversation, own_model
     from mlx_run.app.chat.store import History
     from mlx_run.app.terminal.loop import converse
     from mlx_run.app.terminal.session import Session
 
-    conversation = History().latest() if latest else new_conversation() if resume is None else History().get(resume)
-    if conversation is None:
-        raise InputError("There is no conversation to continue yet: `mlx-run chat` starts one.")
+    conversation = latest_conversation() if latest else new_conversation() if resume is None else History().get(resume)
     if loading.ref is None:
         loading = replace(loading, model=own_model(conversation))
     window = Chat(conversation)

@@ -108,7 +108,7 @@ class _Commands(TyperGroup):
             ctx.fail(
                 f"'{first}' is not a command: try `{PROGRAM} {other}`, or `{PROGRAM} prompt {first}` to ask a model."
             )
-        chats = at_keyboard and at is None and sys.stdout.isatty()
+        chats = at_keyboard and at is None and sys.stdout.isatty() and not {"-f", "--file"}.intersection(args)
         return super().parse_args(ctx, ["chat" if chats else "prompt", *args])
 
     def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:

@@ -1,18 +1,30 @@
 """`mlx-run prompt`: one question, one reply."""
 
 import json
+import os
 import re
+import shlex
+import stat
 import sys
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Annotated, Any
 
+from mlx_run.app.chat.chat import Chat
+from mlx_run.app.chat.conversation import Attachment, Conversation, Message
+from mlx_run.app.chat.defaults import latest_conversation, model_ref, own_model
 from mlx_run.app.cli.declared import Argument, Option
 from mlx_run.app.cli.options import Loading, NoThinkOption, Sampling, StatsOption, SystemOption, with_groups
 from mlx_run.app.cli.sharing import Sharing
-from mlx_run.app.console.output import has_input, progress_bar
+from mlx_run.app.console.output import has_input, notice, progress_bar
 from mlx_run.app.console.replies import write_reply
+from mlx_run.app.exchange.reply import Piece
+from mlx_run.app.library.files import expand
 from mlx_run.app.system.plaintext import argument_text, read_text, read_text_file
-from mlx_run.errors import InputError
+from mlx_run.errors import Error, InputError
 
+_WORDS_LOOKED_UP = 200
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 
 
@@ -22,6 +34,11 @@ def prompt(
     text: Annotated[list[str] | None, Argument(metavar="TEXT", help="The prompt. Piped text goes before it.")] = None,
     loading: Loading,
     flagged: Annotated[str | None, Option("-p", "--prompt", metavar="TEXT", help="The prompt, as an option.")] = None,
+    files: Annotated[
+        list[str] | None, Option("-f", "--file", metavar="FILE", help="Attach a text file. May be repeated.")
+    ] = None,
+    follows: Annotated[bool, Option("--continue", help="Follow up on the last saved answer.")] = False,
+    no_save: Annotated[bool, Option("--no-save", help="Keep this out of the saved conversations.")] = False,
     system: SystemOption = None,
     escape: Annotated[bool, Option("-e", "--escape", help=r"Read \n, \t, \xHH and the like in arguments.")] = False,
     raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
@@ -40,33 +57,65 @@ def prompt(
         decoded = argument_text(argument, name)
         return _unescape(decoded) if escape else decoded
 
-    if raw and (system is not None or no_think):
-        raise InputError("--system and --no-think need the chat template, which --raw leaves out: drop one of them.")
-    options = sampling.options()
+    if raw and (system is not None or no_think or follows):
+        raise InputError("--system, --no-think and --continue need the chat template, which --raw leaves out.")
+    options = sampling.options() | ({"think": False} if no_think else {})
     if "stop" in options:
         options["stop"] = [read(stop, "--stop") for stop in options["stop"]]
     if schema is not None or as_json:
         options["schema"] = {"type": "object"} if schema is None else _read_schema(schema)
-    messages = [{"role": "system", "content": read(system, "The system prompt")}] if system is not None else []
-    words = ([] if flagged is None else [flagged]) + (text or [])
-    question = _after_piped_text(read(" ".join(words), "The prompt"))
-    messages.append({"role": "user", "content": question})
+    typed = read(" ".join(([] if flagged is None else [flagged]) + (text or [])), "The prompt")
+    attachments = tuple(Attachment(path, read_text_file(path)) for path in files or ())
+    question = _with_piped_text(typed, has_files=bool(files))
 
-    model = sharing.open(loading)
-    with progress_bar() as progress:
+    conversation = latest_conversation() if follows else Conversation()
+    if loading.ref is None:
+        loading = replace(loading, model=own_model(conversation))
+    if system is not None:
+        conversation = replace(conversation, system=read(system, "The system prompt"))
+    chat, model = Chat(conversation), sharing.open(loading)
+    pieces: Iterable[Piece]
+    with progress_bar() as progress, ExitStack() as opened:
         if raw:
-            stream = model.stream(question, progress=progress, **options)
+            whole = Message("user", question, attachments=attachments).full_text
+            pieces = stream = opened.enter_context(model.stream(whole, progress=progress, **options))
         else:
-            stream = model.stream_chat(messages, think=False if no_think else None, progress=progress, **options)
-        with stream:
-            write_reply(stream, stream.reply, max_tokens=options.get("max_tokens"), stats=stats)
+            turn = chat.send(question, attachments)
+            pieces = stream = opened.enter_context(turn.open(model, progress, **options))
+            if not no_save and (follows or sys.stdout.isatty()):
+                chat.change(model=model_ref(model.name, model.path), system=conversation.system)
+                pieces = opened.enter_context(turn.recording(stream))
+        write_reply(pieces, stream.reply, max_tokens=options.get("max_tokens"), stats=stats)
+    if chat.problem:
+        notice(f"The conversation is not saved. {chat.problem}")
+    if "schema" in options and stream.reply.finish_reason == "length":
+        limit = "-n" if stream.reply.stats.reply_tokens == options.get("max_tokens") else "-c"
+        raise Error(f"The reply was cut before its JSON was complete: raise {limit}, or ask for less.")
 
 
-def _after_piped_text(typed: str) -> str:
+def _with_piped_text(typed: str, *, has_files: bool) -> str:
+    """Says so if the user seems to mean text that the model will not see: it would invent the contents."""
     piped = read_text(sys.stdin.buffer, "Standard input") if has_input() and not sys.stdin.isatty() else ""
-    if not (piped or typed):
+    if not (piped or typed or has_files):
         raise InputError('There is no prompt: give one, as in `mlx-run "Why is the sky blue?"`, or pipe text in.')
+    if not piped.strip() and _is_fed():
+        notice("Standard input was empty, so the model gets no text from it.")
+    elif not (piped or has_files) and (file := _named_file(typed)):
+        notice(f"The model sees only the name {file}: add `-f {shlex.quote(file)}` to show it the file.")
     return piped.rstrip("\n") + "\n\n" + typed if piped and typed else piped or typed
+
+
+def _is_fed() -> bool:
+    """By a pipe or a file, and not by a terminal or /dev/null."""
+    try:
+        return has_input() and stat.S_IFMT(os.fstat(sys.stdin.fileno()).st_mode) in (stat.S_IFIFO, stat.S_IFREG)
+    except OSError:
+        return False
+
+
+def _named_file(typed: str) -> str | None:
+    words = (word.lstrip("\"'`(").rstrip("\"'`).,:;?!") for word in typed.split()[:_WORDS_LOOKED_UP])
+    return next((word for word in words if os.path.isfile(expand(word))), None)  # noqa: PTH113 (Path's own may raise)
 
 
 def _unescape(text: str) -> str:

@@ -9,6 +9,7 @@ from support.tiny import write_tiny
 
 import mlx_run
 from mlx_run.app.api.model import Model
+from mlx_run.app.chat.store import History
 from mlx_run.app.library.catalog import STARTER
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -23,7 +24,7 @@ def tiny(tmp_path_factory):
 def asked(cli, tiny, monkeypatch):
     """The messages and options that a command line gives the model."""
 
-    def call(*arguments, **keywords):
+    def call(*arguments, code=0, **keywords):
         calls = []
         real = Model.stream_chat
 
@@ -33,7 +34,7 @@ def asked(cli, tiny, monkeypatch):
 
         with monkeypatch.context() as patch:
             patch.setattr(Model, "stream_chat", spy)
-            assert cli("-m", tiny, "-n", 1, *arguments, **keywords).code == 0
+            assert cli("-m", tiny, "-n", 1, *arguments, **keywords).code == code
         return calls[0]
 
     return call
@@ -69,7 +70,7 @@ def test_escapes_are_read_only_with_e_and_never_in_piped_text(asked):
 
 def test_options_reach_the_model(asked):
     line = "--temp 0.5 --top-k 3 --top-p 0.9 --min-p 0.1 --repeat-penalty 1.1 --presence-penalty 0.2 --seed 7 --json"
-    assert asked("hi", *line.split(), "--stop", "a", "--stop", "b", "--no-think", "--no-draft")[1] == {
+    assert asked("hi", *line.split(), "--stop", "a", "--stop", "b", "--no-think", "--no-draft", code=1)[1] == {
         "max_tokens": 1,
         "temperature": 0.5,
         "top_k": 3,
@@ -88,6 +89,50 @@ def test_options_reach_the_model(asked):
 def test_a_schema_in_a_file(cli, tiny, machine):
     (machine / "schema.json").write_text('{"enum": ["yes", "no"]}')
     assert json.loads(cli("-m", tiny, "--schema", "schema.json", "Well?").out) in ("yes", "no")
+
+
+@pytest.mark.parametrize(("limit", "remedy"), [(["-n", 3], "raise -n"), (["-c", 40], "raise -c")])
+def test_json_that_is_cut_short_is_an_error(cli, tiny, limit, remedy):
+    result = cli("-m", tiny, "--schema", '{"type": "array", "minItems": 99}', "Hi", *limit)
+    assert (result.code, result.out.lstrip()[0], remedy in result.err.splitlines()[-1]) == (1, "[", True)
+
+
+def test_files_are_attached_with_their_names(asked, machine):
+    (machine / "a.py").write_bytes(b"\xef\xbb\xbfx = 1\r\n")
+    (machine / "b.md").write_text("```")
+    expected = "a.py:\n```\nx = 1\n```\n\nb.md:\n````\n```\n````\n\nWhy?"
+    assert asked("-f", "a.py", "Why?", "--file", "b.md")[0] == [("user", expected)]
+
+
+def test_a_file_that_the_model_will_not_see_is_pointed_out(cli, refused, tiny, machine):
+    (machine / "a.py").write_text("x = 1")
+    line = ["-m", tiny, "-n", 1, "explain", "a.py?"]
+    assert "`-f a.py`" in cli(*line).err
+    assert cli(*line, "-f", "a.py").err == cli(*line, piped=b"x = 1").err == cli(*line[:-1], "b.py" * 99).err == ""
+    assert "b.py" in refused(*line, "-f", "b.py")
+
+
+def test_an_empty_pipe_is_pointed_out(tiny):
+    with start(tiny, "-n", "1", "Sum up", stdin=subprocess.PIPE) as process:
+        assert (b"Standard input was empty" in process.communicate()[1], process.returncode) == (True, 0)
+
+
+def test_what_is_saved_and_followed_up(cli, asked, refused, tiny, monkeypatch):
+    def saved():
+        return [[each.content for each in History().get(row.id).messages][::2] for row in History().listings()]
+
+    cli("-m", tiny, "-n", 2, "In a pipe")
+    assert "no conversation to continue" in refused("--continue", "Why?")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys.stdout, "isatty", lambda: True)
+        for line in (["Secret", "--no-save"], ["Raw", "--raw"], ["One", "-s", "Be brief"]):
+            assert cli("-m", tiny, "-n", 2, *line).code == 0
+    assert saved() == [["One"]]
+    answer = History().latest().messages[1].content
+    assert cli("--continue", "Two", "-n", 2).code == 0  # with its own model: this machine has no default
+    messages, _ = asked("--continue", "--no-save", "-s", "Be long", "Three")
+    assert messages[:4] == [("system", "Be long"), ("user", "One"), ("assistant", answer), ("user", "Two")]
+    assert (saved(), History().latest().system) == ([["One", "Two"]], "Be brief")
 
 
 def test_statistics_and_a_full_context_go_to_standard_error(cli, tiny, refused):
