@@ -52,7 +52,7 @@ def _print_races() -> list[str]:
     from mlx_run.quant.metal import race, survey
     from mlx_run.quant.repack.filling import Planner
 
-    planner = Planner(choose_ops())
+    planner = Planner(choose_ops(fits_float16=True))
     dtype = planner.products.dtype
     print(f"\nMilliseconds for a {race.SIDE} x {race.SIDE} product in {dtype_name(dtype)}: ours, and MLX's wider form")
     rows = [["TYPE", "1 TOKEN", "MLX", f"{race.PROMPT} TOKENS", "MLX", "HELD AS"]]
@@ -111,5 +111,5 @@ def _machine() -> list[list[str]]:
             ", ".join([*(f"{name} {version(name)}" for name in _PACKAGES), f"Python {platform.python_version()}"]),
         ],
         ["Kernels", kernels],
-        ["Default dtype", devices.dtype_name(devices.choose_dtype(None))],
+        ["Default dtype", devices.dtype_name(devices.choose_dtype(None, fits_float16=True))],
     ]

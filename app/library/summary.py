@@ -11,7 +11,7 @@ from mlx_run.app.library.resolve import Ref, resolve
 from mlx_run.app.system import memory
 from mlx_run.app.system.planning import fitted
 from mlx_run.app.text.loading import abilities, templates_of
-from mlx_run.archs.load.blueprint import Blueprint, family_name, plan
+from mlx_run.archs.load.blueprint import Blueprint, family_name, fits_float16, plan
 from mlx_run.archs.load.towers import text_model
 from mlx_run.archs.ops.devices import choose_ops, dtype_name
 from mlx_run.quant.files.checkpoint import Checkpoint
@@ -65,7 +65,8 @@ class Summary:
 
 
 def summarise(ref: Ref, *, dtype: str | None = None, quantize: int | None = None) -> Summary:
-    checkpoint, ops = resolve(ref, download=False).open(), choose_ops(dtype)
+    checkpoint = resolve(ref, download=False).open()
+    ops = choose_ops(dtype, fits_float16(checkpoint))
     blueprint = plan(checkpoint, ops, quantize)
     blueprint = fitted(blueprint, memory.memory_limit(), blueprint.context_length)
     settings = asdict(blueprint.config) if isinstance(blueprint, Blueprint) else checkpoint.metadata

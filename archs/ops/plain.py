@@ -64,7 +64,8 @@ class Ops(Products):
         """x [tokens, n] times a function of n numbers of each token in `source`: from `start`, or else the last."""
         tokens, width = x.shape
         start = source.size // tokens - width if start is None else start
-        return elementwise.gated(source.reshape(tokens, -1)[:, start : start + width], x, None, None, kind)
+        y = elementwise.gated(source.reshape(tokens, -1)[:, start : start + width], x, None, None, kind)
+        return mx.as_strided(y)  # one token's row would keep the source's stride, and a product would copy it for that
 
     def soft_cap(self, logits: mx.array, cap: float) -> mx.array:
         """`cap * tanh(logits / cap)`, in float32."""
