@@ -10,9 +10,9 @@ from mlx_run.quant.cpu.arithmetic import Arithmetic
 from mlx_run.quant.cpu.layout import span_lanes
 from mlx_run.quant.cpu.plans import Product, Task
 from mlx_run.quant.jit.assembly import target
-from mlx_run.quant.jit.control import Variable, loop, stack, while_
+from mlx_run.quant.jit.control import Variable, loop, stack
 from mlx_run.quant.jit.kernel import Int, kernel
-from mlx_run.quant.jit.values import ADDRESS, F32, U32, Pointer, Value, fma, minimum
+from mlx_run.quant.jit.values import ADDRESS, F32, I64, U32, Pointer, Value, fma, minimum
 from mlx_run.quant.jit.vectors import ceil_div, transpose
 
 REGISTERS = 2
@@ -60,27 +60,25 @@ def multiply(number: Int, product: Product, *, arithmetic: Arithmetic) -> None:
         records[token] = Value(ADDRESS, task.records(minimum(token, task.tokens - 1)).name)
         results[token * vectors] = (F32 * (vectors * lanes))(0)
 
+    # The next tile is fetched at an even pace, a little with each unit of each pass.
     ahead = Variable((task.rows_before + task.row + vectors * lanes) * product.columns)
-    due = Variable(ahead.value)
+    pace = ceil_div(I64(vectors * lanes * layout.unit), passes)
     with loop(product.columns, step=section) as column:
         count = minimum(product.columns - column, section)
         units = ceil_div(count, layout.unit) if layout.is_consecutive else ceil_div(count, panel.weights.span) * lanes
         chains = minimum(units, lanes)
-        pace = ceil_div(count * (vectors * lanes), passes * chains)
         panel.fill(column, count)
         with (
             loop(chains, step=panel.cached_chains) as first,
             loop(passes) as turn,
             loop(minimum(first + panel.cached_chains, chains), start=first) as chain,
         ):
-            due.value += pace  # the next tile is fetched at an even pace
-            with while_(lambda: ahead.value < due.value):
-                panel.weights.at(ahead.value).prefetch(0)
-                ahead.value += panel.weights.span
             start = (column // section * lanes + chain) * product.chain_size
             heads = [Pointer(U32, records[turn * together + t].name) + start for t in range(together)]
             sums = [[Variable((F32 * lanes)(0)) for _ in range(vectors)] for _ in heads]
             with loop(ceil_div(units - chain, lanes)) as span:
+                panel.weights.at(ahead.value).prefetch(0)
+                ahead.value += pace
                 tile = [partial(panel.entry, chain, span, vector) for vector in range(vectors)]
                 arithmetic.add_products(sums, [*tile], [head + (1 + span * arithmetic.record_words) for head in heads])
             for t, (head, row) in enumerate(zip(heads, sums, strict=True)):

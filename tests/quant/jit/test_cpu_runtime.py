@@ -10,7 +10,6 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import llvmlite.binding as llvm
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -194,6 +193,8 @@ def test_mlx_holds_nothing_of_pythons_after_an_allocation(monkeypatch):
 
 def test_the_kernels_compile_for_arm(monkeypatch):
     """Each kernel of a small pass is compiled for Arm too, though only the host's can run."""
+    import llvmlite.binding as llvm
+
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     arm, load = Target("aarch64-unknown-linux-gnu", "generic", "+neon"), compiler.load
