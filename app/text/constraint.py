@@ -4,6 +4,7 @@ import re
 from collections import deque
 from collections.abc import Sequence
 from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +40,8 @@ class Constraint:
         self._end = re.compile(rb"\s*".join(re.escape(mark.encode()) for mark in marks(dialect.reasoning.end)))
         self._closing = dialect.reasoning.end
         self._binds_answer = expected.must_call or expected.answer is not None
-        tools = {name: {} for name in expected.tools} if self._binds_answer or expected.arguments else {}
+        binds_calls = self._binds_answer or expected.arguments
+        tools: dict[str, dict[str, Any]] = {name: {} for name in expected.tools if binds_calls}
         self._openings, self._openings_in_reasoning = call_openings(dialect.forms, tuple(tools))
         if tools or self._binds_answer:  # or else there is only a budget
             tools |= {name: schema.enforceable for name, schema in expected.arguments.items()}
@@ -63,7 +65,7 @@ class Constraint:
     def allowed(self) -> Mask | None:
         """A flag for each logit, or None if any token may come."""
         if self._forced:
-            return np.arange(self._logit_count) == self._forced[0]
+            return np.equal(np.arange(self._logit_count), self._forced[0])
         if self._is_matching:
             return self._matched()
         if crossing := self._crossing(self._tail):

@@ -116,7 +116,9 @@ def _can_enforce(word: str, value: Any) -> bool:
 
     if word == "pattern" and isinstance(value, str):  # not one that looks ahead or refers back
         return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema({"type": "string", "pattern": value}))
-    return word != "x-guidance" and not (word in _BOUNDS and isinstance(value, int | float) and abs(value) >= 1e15)
+    if word in (*_BOUNDS, "enum", "const"):  # llguidance rounds numbers to doubles
+        return not any(isinstance(each, int | float) and abs(each) >= 1e15 for each in as_list(value))
+    return word != "x-guidance"
 
 
 def json_type(value: object) -> set[str]:

@@ -82,9 +82,9 @@ class CallReader:
             return None if (yield from cursor.find_any([(each,) for each in (*keys, *options)], key)) is None else start
         if not (name := (yield from self._name(start))):
             return None
-        bodies = {Body.OBJECT: [("{",)], Body.KEYWORDS: [("(",)]}.get(form.body, [marks(form.tags.before_key)])
-        options = [self._after_name + body for body in (*bodies, *self._closers)]
-        return None if (yield from cursor.find_any(options, name[1])) is None else start
+        body = {Body.OBJECT: "{", Body.KEYWORDS: "("}.get(form.body, form.tags.before_key)
+        followers = [self._after_name + each for each in (marks(body), *self._closers)]
+        return None if (yield from cursor.find_any(followers, name[1])) is None else start
 
     def read(self, call: OpenCall) -> Waiting[None]:
         """From the offset that `begins` gave."""
@@ -247,7 +247,8 @@ class CallReader:
         if not on_own_line or (yield from cursor.character(offset)) != tag[0]:
             return None
         # The tag was left out, if the reply ends with the call or another parameter of the tool begins.
-        if (end := (yield from cursor.find(marks(self._form.closing), offset))) and (yield from cursor.finishes(end)):
+        closed = yield from cursor.find(marks(self._form.closing), offset)
+        if closed and (yield from cursor.finishes(closed)):
             return 0
         if start := (yield from cursor.find(marks(tags.before_key), offset)):
             key = ""

@@ -22,6 +22,10 @@ _JSON = {
 }
 _SPACE = r"[ \n\t]{0,12}"
 _ANYTHING = "(?s:.*)"
+_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-][01][0-9]:[0-5][0-9])"
+_UUID = "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "uuid": _UUID}
 _NARROWING = {"const", "pattern", "format", "minLength", "maxLength"}
 _EVERY_TYPE = ["string", "number", "boolean", "null", "array", "object"]
 # Members chain their rules, and llguidance follows a chain on its stack. A larger schema is only validated.
@@ -216,6 +220,7 @@ class _Calls:
         if "const" in schema:
             return _literal(schema["const"] + closing)
         pattern = f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})"
+        pattern = _FORMATS.get(schema.get("format", ""), pattern)
         if whole := re.fullmatch(r"\^([^|]*[^\\])\$", schema.get("pattern", "")):
             pattern = regex_to_lark(whole[1], "dw")
         tag = closing.lstrip()  # as for the reader, a line break after it does as well as one before

@@ -157,6 +157,7 @@ BOOKING = {
         "port": {"enum": ["Cobh", "it's", "123"]},
         "days": {"type": "integer", "minimum": 1, "maximum": 9},
         "code": {"type": "string", "pattern": "^[A-C]{2}$"},
+        "when": {"type": "string", "format": "time"},
         "crew": {"type": "array", "items": {"$ref": "#/$defs/hand"}, "minItems": 1, "maxItems": 2},
         "paid": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
     },
@@ -178,7 +179,7 @@ def test_any_allowed_path_through_a_required_call_is_read_as_a_valid_call(form, 
     piece = generate(tokenizer, f"{start}Hm.{end}Lovely day.", seed, **request)
     (call,) = piece.tool_calls
     assert (piece.reasoning, piece.text, call.name) == ("Hm.", "", "book")
-    validate(BOOKING, call.arguments)
+    validate(BOOKING, call.arguments, validate_formats=True)
 
 
 def own_call(form, name, arguments):
@@ -236,6 +237,11 @@ def test_a_continued_message_is_the_start_of_the_json():
 def test_what_the_grammar_lets_through_is_an_error(schema, wish):
     with pytest.raises(SchemaError, match=r"\AThe reply does not fit its schema: .*\Z"):
         generate(speaking(template()), wish, schema=schema)
+
+
+def test_an_integer_that_no_double_holds_can_be_written():
+    number = "1234567890123456789"
+    assert generate(speaking(template()), number, schema={"enum": [int(number), 1]}).text == number
 
 
 def test_a_strict_call_that_does_not_fit_is_never_passed_on():

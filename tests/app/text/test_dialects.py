@@ -1,6 +1,7 @@
 """What a template writes is read back, in the dialect that is derived from it."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -214,3 +215,17 @@ def test_with_tool_choice_none_the_tools_are_neither_shown_nor_called():
     tokenizer, text = speaking(template()), f"<tool_call>{JSON}</tool_call>"
     assert tokenizer.encode_chat([user("a")], tools=TOOLS, tool_choice="none") == tokenizer.encode_chat([user("a")])
     assert read(tokenizer, text, tools=TOOLS, tool_choice="none") == ("", text, [])
+
+
+@pytest.mark.parametrize("form", CALLS)
+@settings(max_examples=25)
+@given(st.data())
+def test_a_damaged_call_is_read_alike_at_any_cut_and_is_a_call_or_all_text(form, data):
+    source = template(form)
+    words = re.findall(r"\w+|\W", written(source, [ToolCall("save", {"text": "a", "list": [1, {"b": None}]})]))
+    for _ in range(data.draw(st.integers(1, 3))):
+        place = data.draw(st.integers(0, len(words) - 1))
+        words[place] = data.draw(st.sampled_from(["", " ", "\\", "'", words[place] * 2, *words]))
+    text = "".join(words)
+    _, answer, calls = read(speaking(source, False), text, tools=TOOLS)
+    assert calls or answer == text
