@@ -44,7 +44,10 @@ def _in_blocks(message: Json, reasoning: str) -> Json:
     return message | {"content": [{"type": "thinking", "thinking": reasoning}, *text]}
 
 
-REASONING_PLACES: tuple[Callable[[Json, str], Json], ...] = (*map(_field, ("reasoning_content", "thinking", "reasoning", "tool_plan")), _in_blocks)
+REASONING_PLACES: tuple[Callable[[Json, str], Json], ...] = (
+    *map(_field, ("reasoning_content", "thinking", "reasoning", "tool_plan")),
+    _in_blocks,
+)
 
 
 class Abilities(Protocol):

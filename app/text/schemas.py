@@ -40,7 +40,7 @@ class Schema:
         definition = json.loads(text)
         _check_depth(definition)
         try:
-            self._validator = jsonschema_rs.validator_for(definition, offline=True, validate_formats=False)
+            self._validator = jsonschema_rs.validator_for(definition, offline=True, validate_formats=True)
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             raise bad_schema(str(error).partition("\n")[0]) from None
         self.enforceable: dict[str, Any] = _enforceable(definition)

@@ -127,6 +127,13 @@ def test_a_schema_constrains_even_a_random_model(load):
     assert isinstance(json.loads(reply.text)["ok"], bool)
 
 
+def test_a_reply_that_misses_its_schema_is_an_error_unless_it_was_cut_short(load):
+    model, schema = load(), {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    with pytest.raises(mlx_run.Error, match="does not fit its schema"):
+        model.generate("hello", schema=schema, seed=0)
+    assert model.generate("hello", schema=schema, max_tokens=1).finish_reason == "length"
+
+
 @pytest.mark.parametrize(
     "stated, temperature",
     [(None, 0.7), ({}, 0), ({"do_sample": True}, 0.7), ({"do_sample": False, "temperature": 1}, 0)],

@@ -157,7 +157,7 @@ BOOKING = {
         "port": {"enum": ["Cobh", "it's", "123"]},
         "days": {"type": "integer", "minimum": 1, "maximum": 9},
         "code": {"type": "string", "pattern": "^[A-C]{2}$"},
-        "when": {"type": "string", "format": "time"},
+        "when": {"type": "string", "format": "uuid"},
         "crew": {"type": "array", "items": {"$ref": "#/$defs/hand"}, "minItems": 1, "maxItems": 2},
         "paid": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
     },
@@ -231,6 +231,7 @@ def test_a_continued_message_is_the_start_of_the_json():
         ({"type": "string", "pattern": r"^[^\\]{1,6}$"}, r'"a\\"'),
         ({"type": "object", "minProperties": 2}, '{"a": 1, "a": 2}'),
         ({"type": "array", "uniqueItems": True}, "[1, 1]"),
+        ({"type": "string", "format": "time"}, '"13:34:60Z"'),
         ({"type": "string", "pattern": "^(?!a)"}, '"ab"'),
     ],
 )
