@@ -115,14 +115,15 @@ class ChatTemplate:
         return text
 
     def _whole(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
-        """Trials cannot foresee every failure, such as one over a tool's schema. Then all is given as text."""
-        try:
-            return self._fitted(messages, tools, variables, self, self._tools_place if tools else None)
-        except (TemplateFailedError, TemplateRefusedError) as error:
+        """Trials cannot foresee every failure, such as one over a tool's schema. Then more is given as text."""
+        places = dict.fromkeys([self._tools_place if tools else None, None])
+        errors = []
+        for abilities, place in product(list[Abilities]([self, Plainest()]), places):
             try:
-                return self._fitted(messages, tools, variables, Plainest(), None)
-            except (TemplateFailedError, TemplateRefusedError):
-                raise error from None
+                return self._fitted(messages, tools, variables, abilities, place)
+            except (TemplateFailedError, TemplateRefusedError) as error:
+                errors.append(error)
+        raise errors[0]
 
     def _fitted(
         self, messages: list[Json], tools: list[Json], variables: Json, abilities: Abilities, place: str | None

@@ -108,10 +108,8 @@ def test_an_id_that_is_all_that_names_the_tool():
 
 
 def test_a_template_that_fails_over_a_tool_gets_it_as_text():
-    source = (
-        "{% for t in tools or [] %}{{ t.function.description + t.function.parameters.type + t.function.name }}{% endfor %}"
-        + TURNS
-    )
+    listing = "{% set f = t.function %}{{ f.description + f.parameters.type + f.name }}"
+    source = "{% for t in tools or [] %}" + listing + "{% endfor %}" + TURNS
     assert prompt(source, [user("a")], tools=TOOLS).startswith("object")
     assert '"name": "now"' in prompt(source, [user("a")], tools=[{"function": {"name": "now", "parameters": {}}}])
 
