@@ -1,6 +1,8 @@
 """Attention in plain MLX. A decoding step comes here for every layer, so the way for few queries is kept short."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import mlx.core as mx
 
@@ -69,19 +71,19 @@ def attention(
         else:
             mask = masks.visible(spec, end - length, end - count, end)
     if fuses or sinks is not None:
-        output = mx.fast.scaled_dot_product_attention(
-            queries,
-            keys,
-            values,
-            scale=spec.scale,
-            window_size=window,
-            mask="causal" if mask is None else mask,
-            sinks=sinks,
-            force_fused=fuses and not is_few and spec.head_size in WIDE_HEADS and mx.default_device() == mx.gpu,
-        )
+        options = {"scale": spec.scale, "window_size": window, "mask": "causal" if mask is None else mask}
+        insists = fuses and not is_few and spec.head_size in WIDE_HEADS and mx.default_device() == mx.gpu
+        output = _by_mlx(insists, queries, keys, values, sinks=sinks, **options)
     else:
         output = _unfused(queries, keys, values, spec.scale, mask, softmax)
     return output.swapaxes(1, 2).reshape(count, -1)
+
+
+def _by_mlx(insists: bool, *operands: mx.array, **options: Any) -> mx.array:
+    if insists:
+        with suppress(ValueError):  # this release of MLX has no such kernel after all
+            return mx.fast.scaled_dot_product_attention(*operands, force_fused=True, **options)
+    return mx.fast.scaled_dot_product_attention(*operands, **options)
 
 
 def _unfused(

@@ -110,6 +110,26 @@ def test_attention_with_windows_sinks_and_another_layer_s_keys(size, window, has
             assert_close(OPS.attend(mx.array(x[start:end, :heads]), spans, spec, None, sinks), want[start:end])
 
 
+def test_a_gpu_takes_a_prompt_with_wide_heads_and_a_window_whole_and_with_no_mask(monkeypatch):
+    """On a CPU, MLX refuses to fuse, so there this also takes the way round that."""
+    (x,), asked, attention = draw((40, 4, 256)), [], mx.fast.scaled_dot_product_attention
+
+    def attend(dtype):
+        spans = [Span(LayerCache(mx.zeros((2, 40, 256), dtype)), 0, 40)]
+        return Ops(dtype).attend(mx.array(x, dtype), spans, AttentionSpec(2, 1, 256, 0.06, 7)).astype(mx.float32)
+
+    def watched(*operands, **options):
+        asked.append((operands[0].shape[2], options["mask"], options["window_size"], options.get("force_fused")))
+        return attention(*operands, **options)
+
+    monkeypatch.setattr("mlx_run.archs.ops.attention.SCORE_LIMIT", 500)
+    want = attend(mx.float32)
+    monkeypatch.setattr(mx, "default_device", lambda: mx.gpu)
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", watched)
+    np.testing.assert_allclose(attend(mx.float16), want, atol=0.02)
+    assert asked[0] == (40, "causal", 7, True)
+
+
 @pytest.mark.parametrize("kind", ["silu", "gated"])
 def test_convolution(kind):
     x, taps, *histories = draw((6, 15), (5, 4), (3, 5), (3, 5))
