@@ -99,10 +99,15 @@ class Settings(GemmaSettings):
             values["rope_scaling"] = values["rope_scaling"] or {"type": "linear", "factor": STRETCH}
         for name, layers in {"rope_theta": "global", "rope_local_base_freq": "local"}.items():
             values[name] = number(f"rope.{layers}.freq_base", float) or values[name]
-        return values | {"final_logit_softcapping": None}  # Ollama's first files carry Gemma 2's, which is not used
+        if not number("attention.sliding_window") or set(values["layer_types"] or ()) == {"full_attention"}:
+            return values | {"sliding_window": None, "sliding_window_pattern": 1}  # another maker's, with no window
+        return values | {"final_logit_softcapping": None}  # Ollama's 1B carries Gemma 2's, which is not used
 
     def saved(self) -> Values:
         return super().saved() | {"sliding_window_pattern": [*self.slides, False].index(False) + 1}
+
+    def mlx_lm_fault(self) -> str | None:
+        return "it does not cap the logits" if self.final_logit_softcapping else None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

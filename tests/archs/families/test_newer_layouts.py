@@ -102,6 +102,14 @@ def test_gemma3_from_ollama_with_its_own_keys(check):
     check(file, "gemma3", ("rope.freq_base",))
 
 
+def test_a_gemma3_without_a_window_is_global_throughout_and_keeps_its_cap(tmp_path):
+    file = llama_cpp("gemma3")
+    del file.keys["attention.sliding_window"], file.keys["attention.sliding_window_pattern"]
+    file.keys["final_logit_softcapping"] = 2.0
+    config = blueprint_of(file.write(tmp_path / "blob")).config
+    assert (config.slides, config.final_logit_softcapping) == ([False, False], 2.0)
+
+
 def test_gemma4_from_ollama_with_split_experts(check):
     file = llama_cpp("gemma4-moe")
     for name in [name for name in file.tensors if "gate_up_exps" in name]:
