@@ -19,6 +19,7 @@ from mlx_run.app.text.history import (
     Json,
     Plainest,
     fitted,
+    plainer_tools,
     with_system,
     with_tools_as_text,
 )
@@ -115,12 +116,15 @@ class ChatTemplate:
         return text
 
     def _whole(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
-        """Trials cannot foresee every failure, such as one over a tool's schema. Then more is given as text."""
-        places = dict.fromkeys([self._tools_place if tools else None, None])
+        """Trials cannot foresee every failure, such as one over a tool's schema. Then ever less is asked of it."""
+        native = self._tools_place if tools else None
+        ways = [(False, native), (True, native)] * bool(native) + [(False, None)]
         errors = []
-        for abilities, place in product(list[Abilities]([self, Plainest()]), places):
+        for abilities, (is_plainer, place) in product(list[Abilities]([self, Plainest()]), ways):
             try:
-                return self._fitted(messages, tools, variables, abilities, place)
+                return self._fitted(
+                    messages, plainer_tools(tools) if is_plainer else tools, variables, abilities, place
+                )
             except (TemplateFailedError, TemplateRefusedError) as error:
                 errors.append(error)
         raise errors[0]
@@ -130,9 +134,6 @@ class ChatTemplate:
     ) -> str:
         if tools and not place:
             messages = with_tools_as_text(messages, tools, self.dialect.forms[0])
-        elif tools and self._needs_whole_tools:
-            bare = {"description": "", "parameters": {"type": "object", "properties": {}}}
-            tools = [tool | {"function": tool["function"] | bare | tool["function"]} for tool in tools]
         messages = fitted(messages, abilities, lambda: self.dialect.forms[0])
         return self._render(messages, tools if place else [], place, variables | {"add_generation_prompt": True})
 
@@ -149,20 +150,12 @@ class ChatTemplate:
 
     # Trials, each made once and only when a conversation needs it.
 
-    def _try(
-        self,
-        messages: Sequence[Json],
-        *,
-        prompt: bool = True,
-        place: str | None = None,
-        tools: list[Json] = _TOOLS,
-        **more: Any,
-    ) -> str:
+    def _try(self, messages: Sequence[Json], *, prompt: bool = True, place: str | None = None, **more: Any) -> str:
         """Empty if the template fails."""
         place = place or self._tools_place
         variables = {"add_generation_prompt": prompt, "enable_thinking": True, "thinking": True} | more
         try:
-            return self._render(messages, tools if place else [], place, variables)
+            return self._render(messages, _TOOLS if place else [], place, variables)
         except (TemplateFailedError, TemplateRefusedError):
             return ""
 
@@ -170,10 +163,6 @@ class ChatTemplate:
     def _tools_place(self) -> str | None:
         places = ("tools", "system", "functions")
         return next((place for place in places if NAMES[0] in self._try([_ASKED], place=place)), None)
-
-    @cached_property
-    def _needs_whole_tools(self) -> bool:
-        return not self._try([_ASKED], tools=[{"type": "function", "function": {"name": NAMES[0]}}])
 
     def _nearest_effort(self, effort: str) -> str:
         """Among the usual three and those that the template names, the nearest that it does not refuse."""
@@ -206,7 +195,7 @@ class ChatTemplate:
     @cached_property
     def reasoning_place(self) -> Callable[[Json, str], Json]:
         replies = [_ANSWERED, *([self._calling(self.call_style)] if self.call_style else [])]
-        for place, reply in product(REASONING_PLACES, replies):
+        for place, reply in ((place, reply) for place in REASONING_PLACES for reply in replies):
             text = self._try([_ASKED, place(reply, THOUGHT)], prompt=False)
             if THOUGHT in text and not (f"'{THOUGHT}'" in text or f'"{THOUGHT}"' in text):  # not a list, printed
                 return place

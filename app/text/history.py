@@ -88,6 +88,25 @@ def with_system(messages: Sequence[Json], change: Callable[[Json], Json]) -> lis
     return [change(messages[0] if has_system else {"role": "system", "content": ""}), *messages[has_system:]]
 
 
+def plainer_tools(tools: Sequence[Json]) -> list[Json]:
+    """With what templates take for granted: every description is there, and a default can be joined to text."""
+
+    def plainer(schema: object) -> Json:
+        schema = {"description": "", **schema} if isinstance(schema, dict) else {"description": ""}
+        return schema | ({} if isinstance(schema.get("default", ""), str) else {"default": _json(schema["default"])})
+
+    result = []
+    for tool in tools:
+        parameters = tool["function"].get("parameters")
+        parameters = {"type": "object", "required": []} | (parameters if isinstance(parameters, dict) else {})
+        properties = parameters.get("properties")
+        parameters["properties"] = (
+            {key: plainer(each) for key, each in properties.items()} if isinstance(properties, dict) else {}
+        )
+        result.append(tool | {"function": plainer(tool["function"]) | {"parameters": parameters}})
+    return result
+
+
 def with_tools_as_text(messages: Sequence[Json], tools: Sequence[Json], form: CallForm) -> list[Json]:
     text = _TOOLS_AS_TEXT.format(
         tools="\n".join(_json(tool["function"]) for tool in tools),

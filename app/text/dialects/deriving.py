@@ -10,6 +10,7 @@ from mlx_run.app.text.dialects.dialect import (
     CDATA,
     GAP,
     MARK,
+    THINK,
     Body,
     CallForm,
     Dialect,
@@ -28,6 +29,7 @@ NAMES, IDS = ("zfirstz", "zsecondz"), ("zidfirstz", "zidsecndz")
 KEYS, WORD, NUMBER = ("zakeyz", "zbkeyz"), "Zwordz", 7531
 ARGUMENTS = ({KEYS[0]: WORD, KEYS[1]: NUMBER}, {KEYS[1]: NUMBER, KEYS[0]: WORD})
 
+_REASONING_TAG = re.compile(r"</([\w:]*(?:think|thought|reason)\w*)>")
 _VARYING = re.compile("|".join([*IDS, r"(?<![\w#])[012](?!\w)"]))
 
 
@@ -55,9 +57,11 @@ def derive(samples: Samples, source: str, tokens: Collection[str], stops: Collec
     shown = _reasoning(samples, head, answer_start)
     shown = shown if shown and is_telling(shown.start) else None  # an answer may begin with mere punctuation
     named = [found for sign, found in known.REASONINGS.items() if sign in source]
-    reasoning, framing = [*named, *(found for sign, found in known.REASONINGS.items() if sign in tokens), _THINK][0]
+    named += [(Reasoning(f"<{tag}>", f"</{tag}>"), ()) for tag in _REASONING_TAG.findall(source)]
+    guessed = [found for sign, found in known.REASONINGS.items() if sign in tokens]
+    reasoning, framing = (named or guessed or [(THINK, ())])[0]
     reasoning = shown or reasoning
-    if answer_start := _after_reasoning(answer_start, reasoning).lstrip():
+    if answer_start := _after_reasoning(answer_start, reasoning):
         framing = (answer_start, *([shown.end] if shown else []), *marks(_before(turn_end, stops))[:1])
 
     calls = _after_reasoning(_own(samples.calls, samples.prompt, head), reasoning)
@@ -72,9 +76,6 @@ def derive(samples: Samples, source: str, tokens: Collection[str], stops: Collec
     return Dialect(
         forms, reasoning, reasons, reasons and not ends_with(samples.prompt, reasoning.start), answer_start, framing
     )
-
-
-_THINK = known.REASONINGS["</think>"]
 
 
 def _shared_start(text: str, other: str) -> int:
@@ -109,7 +110,7 @@ def _own(turn: str, prompt: str, head: str) -> str:
 def _after_reasoning(text: str, reasoning: Reasoning) -> str:
     """Without the empty reasoning that some templates put first."""
     _, end, rest = text.partition(reasoning.end.strip())
-    return rest.lstrip() if end else text.strip(" \n") if not text.strip() else text
+    return (rest if end else text).lstrip()
 
 
 def _reasoning(samples: Samples, head: str, answer_start: str) -> Reasoning | None:

@@ -68,6 +68,13 @@ def test_reasoning_is_set_apart_whatever_marks_it(markers, prompt):
     assert read(tokenizer, f"{markers[0]}a b{markers[1]}c".removeprefix(prompt)) == ("a b", "c", [])
 
 
+def test_reasoning_that_the_template_only_strips():
+    source = template(reasoning=("", ""), prompt="<thought>\n").replace(
+        "m.content", "m.content.split('</thought>')[-1]"
+    )
+    assert read(speaking(source.replace("m.reasoning_content", "false")), "a</thought>b") == ("a", "b", [])
+
+
 SAVE = [ToolCall("save", {"count": 1})]
 
 

@@ -107,11 +107,14 @@ def test_an_id_that_is_all_that_names_the_tool():
     assert "<|use|>functions.save:0<|with|>" in prompt(source, [user("a"), calling("b"), said("tool", "c")])
 
 
-def test_a_template_that_fails_over_a_tool_gets_it_as_text():
-    listing = "{% set f = t.function %}{{ f.description + f.parameters.type + f.name }}"
-    source = "{% for t in tools or [] %}" + listing + "{% endfor %}" + TURNS
-    assert prompt(source, [user("a")], tools=TOOLS).startswith("object")
-    assert '"name": "now"' in prompt(source, [user("a")], tools=[{"function": {"name": "now", "parameters": {}}}])
+def test_a_template_that_fails_over_a_tool_gets_a_plainer_one_or_text():
+    source = (
+        "{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
+        "{% for p in t.function.parameters.properties.values() %}{{ ' ' + p.type + p.default | default('') }}"
+        "{% endfor %}{% endfor %}"
+    ) + TURNS
+    assert prompt(source, [user("a")], tools=[tool("f", n={"type": "integer", "default": 3})]).startswith("f integer3")
+    assert '{"name": "f"' in prompt(source, [user("a")], tools=[tool("f", n={"enum": [1]})])
 
 
 def test_where_tools_go():
