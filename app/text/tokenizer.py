@@ -30,6 +30,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 MAX_CHARACTERS = 8_000_000
 MAX_OPENINGS = 250_000
 
+_ROOMY_TOKEN = 8  # characters: a conversation that fits seldom has as many, and so is not counted twice
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _INFILL_LAYOUTS = (
     "<fim_prefix> PREFIX <fim_suffix> SUFFIX <fim_middle>",
@@ -145,6 +146,7 @@ class Tokenizer:
             if chat.offered_tools:
                 raise InputError("This model has no chat template, so it cannot use tools. Leave them out.")
             return self._bos + self._plain("\n\n".join(map(as_text, checked)), limit)
+        self._check_size(checked, chat.offered_tools, limit)
         given = map_strings(self._for_template, [checked, chat.offered_tools, chat.template_arguments or {}])
         return self.encode_prompt(
             self._template.prompt(*given, think=chat.thinks, effort=chat.reasoning_effort), limit=limit
@@ -198,6 +200,17 @@ class Tokenizer:
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2), "utf-8")
         generation.write_text(json.dumps(settings, indent=2), "utf-8")
 
+    def _check_size(self, messages: Sequence[Message], tools: Sequence[Message], limit: int | None) -> None:
+        """Escaping and rendering take time and memory too, so what cannot fit is refused before them."""
+        texts = [message["content"] for message in messages]
+        texts += (str(message["tool_calls"]) for message in messages if "tool_calls" in message)
+        texts += (str(tool["function"]) for tool in tools)
+        _check_length(sum(map(len, texts)))
+        text = _checked("\n".join(texts))
+        size = len(text) + len(BREAK) * (self._escaper.count_openings(text) + len(messages))
+        if limit is not None and size > _ROOMY_TOKEN * limit:
+            self._stretches.check(text, len(messages), limit)
+
     def _for_template(self, text: str) -> str:
         if (count := self._escaper.count_openings(_checked(text))) > MAX_OPENINGS:
             raise ContextOverflowError(
@@ -230,13 +243,15 @@ def _ids(backend: Backend, text: str) -> list[int]:
     return ids
 
 
+def _check_length(length: int) -> None:
+    if length > MAX_CHARACTERS:
+        raise ContextOverflowError(f"The text has {length:,} characters; the limit is {MAX_CHARACTERS:,}. Shorten it.")
+
+
 def _checked(text: object) -> str:
     if not isinstance(text, str):
         raise InputError(f"Text must be a string, not {type(text).__name__}.")
-    if len(text) > MAX_CHARACTERS:
-        raise ContextOverflowError(
-            f"The text has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}. Shorten it."
-        )
+    _check_length(len(text))
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -132,6 +132,13 @@ def test_an_oversized_prompt_is_refused_with_little_of_it_read(chatml, monkeypat
     assert 4096 < refusal.value.tokens < 4_000_000
 
 
+@pytest.mark.parametrize("messages", [[user("a " * 3_000_000)] * 10, [user("<" * 240_000)] * 20, [user("")] * 30_000])
+def test_an_oversized_conversation_never_reaches_the_template(chatml, monkeypatch, messages):
+    monkeypatch.setattr(chatml._template, "prompt", None)
+    with pytest.raises(ContextOverflowError):
+        chatml.encode_chat(messages, limit=4096)
+
+
 @given(st.lists(texts, min_size=1, max_size=4))
 def test_a_prompt_read_a_turn_at_a_time_has_the_ids_of_the_whole(tokenizer, turns):
     text = "<|endoftext|><|end|> <|im_end|>".join(turns)
