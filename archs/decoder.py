@@ -125,9 +125,13 @@ class Decoder:
             cast(LayerStates, segment.cache).advance(segment)
         ops, mixed = self.ops, cast(Parts, ())
         rotations = [rotary(segments) if rotary else () for rotary in self._rotaries]
+        # No pass is queued before one with drafts, so the GPU starts on its first layers while the rest are built.
+        starts_early = ops.lazy and any(segment.drafted for segment in segments)
         for index, layer in enumerate(self._own):
             stream, parts = self._pieces[index](stream, mixed, inputs, rotations[self._rotary_of[index]])
             mixed = layer.mixer.mix(ops, parts, segments)
+            if starts_early and (index + 1).bit_count() == 1:
+                mx.async_eval(mixed)  # type: ignore[no-untyped-call]
             if index == self._last_writer and rows == []:
                 return None
         if rows is not None:  # from here on, no token affects another
