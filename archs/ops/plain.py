@@ -32,6 +32,7 @@ from mlx_run.quant.products import Products, as_row_matrices
 SWIGLU = Activation("swiglu")
 # Metal multiplies sorted rows by experts with one matrix kernel, from about this many rows.
 SORT_FROM = 64
+SORT_BLOCK = 64
 
 
 class Ops(Products):
@@ -241,8 +242,15 @@ class Ops(Products):
 
     def largest(self, x: mx.array, count: int) -> tuple[mx.array, mx.array]:
         """The `count` largest of each float32 row, best first, and their indices (uint32)."""
-        indices = mx.argsort(-x, axis=-1)[:, :count]  # Metal's partition is a sort too
-        return mx.take_along_axis(x, indices, axis=-1), indices
+        rows, size = x.shape
+        if size % SORT_BLOCK or size < 8 * count * SORT_BLOCK:
+            indices = mx.argsort(-x, axis=-1)[:, :count]  # Metal's partition is a sort too
+            return mx.take_along_axis(x, indices, axis=-1), indices
+        # They lie in the blocks with the largest maximums, so only those are sorted.
+        blocks = x.reshape(rows, -1, SORT_BLOCK)
+        chosen = mx.sort(mx.argsort(-blocks.max(axis=-1), axis=-1)[:, :count], axis=-1)
+        best, places = self.largest(mx.take_along_axis(blocks, chosen[..., None], axis=1).reshape(rows, -1), count)
+        return best, mx.take_along_axis(chosen, places // SORT_BLOCK, axis=-1) * SORT_BLOCK + places % SORT_BLOCK
 
 
 def _wide_norm(x: mx.array, norm: Norm) -> mx.array:

@@ -118,3 +118,12 @@ def test_logprobs_are_those_of_the_unchanged_logits(ops):
     (entry,) = pick(ops, tiled(np.log([1, 6, 3]), 1), [rows(chooser)]).logprob(0, 0, 2)
     assert np.exp(entry.logprob) == pytest.approx(0.1)
     assert [(token, round(np.exp(logprob), 5)) for token, logprob in entry.top] == [(1, 0.6), (2, 0.3)]
+
+
+@pytest.mark.parametrize("count", [1, 5, 40])
+def test_the_likeliest_of_a_large_vocabulary_are_those_of_a_stable_sort(ops, count):
+    logits = np.random.default_rng(count).normal(0, 3, (3, 64 * 400)).round().astype(np.float32)
+    logits[2, 20:] = -np.inf
+    best, ids = ops.largest(mx.array(logits), count)
+    np.testing.assert_array_equal(ids, np.argsort(-logits, kind="stable")[:, :count])
+    np.testing.assert_array_equal(best, -np.sort(-logits)[:, :count])
