@@ -17,7 +17,7 @@ from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.archs.load.blueprint import Blueprint, fits_float16, is_draft_head, plan, with_draft_head
 from mlx_run.archs.network import Network
 from mlx_run.archs.ops.devices import choose_dtype, choose_ops
-from mlx_run.errors import InputError
+from mlx_run.errors import InputError, UnsupportedError
 from mlx_run.progress import Progress, silent
 
 
@@ -112,4 +112,7 @@ def _spell_alike(first: Tokenizer, second: Tokenizer) -> bool:
 
 def _draft_source(small: AnyBlueprint, large: AnyBlueprint, force: bool, progress: Progress) -> ModelSource:
     cost = 0.02 + min(small.weight_bytes / large.weight_bytes, 0.2)  # hopeful, so that it gets measured
-    return ModelSource(small.build(progress), _budget(small, force), cost)
+    network = small.build(progress)
+    if not network.new_cache(0).rewinds:
+        raise UnsupportedError("The draft model cannot take back a wrong guess; choose one of mlx-run's own families.")
+    return ModelSource(network, _budget(small, force), cost)

@@ -14,7 +14,7 @@ from mlx_run.app.system.memory import Budget
 from mlx_run.archs.network import Cache, Network, Segment
 from mlx_run.errors import MemoryLimitError
 
-MEMORY_SHARE = 1 / 10
+MEMORY_SHARE = 1 / 4
 MAX_KEPT = 16
 MAX_SNAPSHOTS = 6
 SHORTEST_COPY = 16

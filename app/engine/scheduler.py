@@ -147,6 +147,7 @@ class Engine:
                 if was_narrow and logits is not None and not mx.isfinite(logits.max()).item():
                     self._unload()
                     cache = None
+                    del segment  # its cache holds on to the old weights
                     continue
             start = end
             if logits is not None:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from itertools import accumulate
-from statistics import median_low
+from statistics import median, median_low
 
 from mlx_run.app.engine.drafting.source import MAX_DRAFTED, Kind
 
@@ -19,17 +19,17 @@ _DOUBTS = 2
 
 
 class Measure:
-    """A median that starts from a hope. A pass is slow once when its kernels are compiled, or its caller pauses."""
+    """A median that starts from a hope. The first two passes of a size compile kernels and record graphs."""
 
     def __init__(self, hope: float, most: float) -> None:
         """A sample over `most` is not believed until it has come several times in a row."""
-        self.value, self.samples, self._most, self._doubted = hope, deque([hope], maxlen=9), most, 0
+        self.value, self.samples, self._most, self._doubted = hope, deque([hope, hope], maxlen=9), most, 0
 
     def add(self, sample: float) -> None:
         self._doubted = self._doubted + 1 if sample > self._most else 0
         if not 0 < self._doubted <= _DOUBTS:
             self.samples.append(sample)
-            self.value = median_low(self.samples)
+            self.value = median(self.samples)
 
 
 class PassCosts:
@@ -72,7 +72,7 @@ class PassCosts:
             (measure := self._measures.setdefault(length, Measure(self.extra[length], length + 1))).add(
                 max(extra, 0.01)
             )
-            if len(measure.samples) > 2:
+            if len(measure.samples) > 3:
                 self._longest_known = max(self._longest_known, length)
             self._tabulate()
         self._count_pass()

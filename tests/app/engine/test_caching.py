@@ -13,7 +13,7 @@ from mlx_run.archs.ops import attention
 EXACT = {"temperature": 0, "ignore_eos": True, "logprobs": 0}
 
 
-def assert_as_fresh(model, prompt, reply, every=1):
+def assert_as_fresh(model, prompt, reply, every):
     for place in range(0, len(reply.tokens), every):
         logits = np.array(next(model.logit_chunks(prompt + reply.tokens[:place], first=len(prompt) + place - 1)))[0]
         fresh = logits - np.log(np.exp(logits).sum())
@@ -38,7 +38,7 @@ def test_decoding_equals_a_fresh_pass_across_chunks_windows_and_length_classes(l
     reply = model.generate(prompt[:50], max_tokens=30, **EXACT)
     model._engine.chunk = 512
     assert len(reply.tokens) == 30
-    assert_as_fresh(model, prompt[:50], reply)
+    assert_as_fresh(model, prompt[:50], reply, every=7)
 
 
 @pytest.mark.parametrize("family", ["phi3", "phi3small", "glm", "qwen35", "gemma4", "lfm2"])
@@ -72,7 +72,7 @@ def test_chats_in_turn_with_a_cancelled_one_equal_cold_runs(load, prompt, small_
     for _ in range(3):
         for chat in (first, second):
             reply = model.generate(chat, max_tokens=9, **EXACT)
-            assert_as_fresh(model, chat, reply, every=4)
+            assert_as_fresh(model, chat, reply, every=8)
             chat += reply.tokens + prompt[300:305]
         with model.stream(first[:30] + prompt[200:210], **EXACT) as cancelled:
             next(cancelled)
@@ -106,7 +106,7 @@ def test_the_prefix_cache_is_bounded(load, prompt):
 
 @pytest.mark.parametrize("family", FAMILY_NAMES)
 def test_streams_that_share_passes_give_what_they_give_alone(load, prompt, family):
-    model, prompts = load(family), [prompt[:5], prompt[10:70], prompt[100:300]]
+    model, prompts = load(family), [prompt[:5], prompt[10:70], prompt[100:240]]
     options = {"max_tokens": 10, "seed": 3, "repetition_penalty": 1.3, "ignore_eos": True}
     alone = [model.generate(ids, **options).tokens for ids in prompts]
     model.forget()

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import weakref
 
 import mlx.core as mx
 import numpy as np
@@ -126,3 +127,14 @@ def test_logits_survive_an_overflow_too_unless_float16_was_asked_for(overflowing
     np.testing.assert_allclose(model.logits(ids), mlx_run.load(overflowing, "float32").logits(ids), atol=0.15)
     with pytest.raises(NumericalError, match="bfloat16"):
         mlx_run.load(overflowing, "float16").generate(ids)
+
+
+@pytest.mark.parametrize("use", ["generate", "logits"])
+def test_the_float16_weights_are_gone_before_the_others_load(overflowing, use):
+    model, alive = mlx_run.load(overflowing), []
+    model.generate([9, 10], max_tokens=1)
+    engine, widened = model._engine, model._engine._widened
+    old = weakref.ref(engine.network.layers[0].mixer)
+    engine._widened = lambda: alive.append(old()) or widened()
+    getattr(model, use)([9, 10, 77], **{"max_tokens": 1} if use == "generate" else {})
+    assert alive == [None]

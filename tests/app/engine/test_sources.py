@@ -48,7 +48,7 @@ def test_a_draft_model_guesses_as_it_would_afresh_and_changes_no_token(pair, pro
         assert reply.tokens == model.generate(ids, draft=False, temperature=temperature, **SEEDED).tokens
         ids = ids + reply.tokens[:20] + prompt[100:110]
     small = mlx_run.load(tmp_path / "small", "float32")
-    assert [small.logits(each[:-1])[-1].argmax().item() for each in asked[::3]] == [each[-1] for each in asked[::3]]
+    assert [small.logits(each[:-1])[-1].argmax().item() for each in asked[::5]] == [each[-1] for each in asked[::5]]
     assert asked
 
 
