@@ -3,6 +3,8 @@
 import { announce, element, icon, iconButton } from "./dom.js";
 import { showAlert } from "./problems.js";
 
+const BLOCKS_IN_A_GROUP = 40;
+
 export function copyButton(label, text) {
   const button = iconButton("copy", label, async () => {
     try {
@@ -39,29 +41,32 @@ function lastLine(code) {
 
 /** Makes `old` look like `fresh`, keeping the nodes that it can: one may hold a selection, or a button that is down. */
 function morph(old, fresh) {
-  if (old.nodeName !== fresh.nodeName || old.className !== fresh.className || old.href !== fresh.href) {
-    return old.replaceWith(fresh);
-  }
-  if (old.nodeName === "BUTTON" || old.isEqualNode(fresh)) return;
+  const differs = old.nodeName !== fresh.nodeName || old.className !== fresh.className || old.href !== fresh.href;
+  // Highlighted code has thousands of nodes, and they are quicker replaced than compared.
+  if (differs || (old.nodeName === "CODE" && !getSelection().containsNode(old, true))) return old.replaceWith(fresh), fresh;
   if (old.nodeType === Node.TEXT_NODE) {
-    return fresh.data.startsWith(old.data) ? old.appendData(fresh.data.slice(old.length)) : (old.data = fresh.data);
+    if (fresh.data.startsWith(old.data)) old.appendData(fresh.data.slice(old.length));
+    else old.data = fresh.data;
+  } else if (old.nodeName !== "BUTTON") {
+    if (old.start !== fresh.start) old.start = fresh.start;
+    morphAll([...old.childNodes], [...fresh.childNodes], (node) => old.appendChild(node));
   }
-  if (old.start !== fresh.start) old.start = fresh.start;
-  morphChildren(old, [...fresh.childNodes], old.firstChild);
+  return old;
 }
 
-function morphChildren(parent, freshNodes, first) {
-  const oldNodes = [];
-  for (let node = first; node; node = node.nextSibling) oldNodes.push(node);
-  freshNodes.forEach((fresh, index) => (oldNodes[index] ? morph(oldNodes[index], fresh) : parent.append(fresh)));
-  for (const old of oldNodes.slice(freshNodes.length)) old.remove();
+function morphAll(olds, freshes, add) {
+  for (const old of olds.slice(freshes.length)) old.remove();
+  return freshes.map((fresh, index) => {
+    const old = olds[index];
+    return old ? (old.isEqualNode(fresh) ? old : morph(old, fresh)) : add(fresh);
+  });
 }
 
 /** Applies the updates of app/server/page/incremental.py. */
 export class GrowingMarkdown {
-  #lastSettled = null;
+  #open = [];
   #plain = null;
-  node = element("div.markdown");
+  node = element("div.markdown", {}, element("div"));
 
   apply({ settled, open, plain }) {
     if (plain !== undefined) {
@@ -69,18 +74,21 @@ export class GrowingMarkdown {
       return this.#plain.append(plain);
     }
     const [settledBlocks, openBlocks] = [settled, open].map((html) => [...fragment(html).children]);
-    morphChildren(this.node, [...settledBlocks, ...openBlocks], this.#after(this.#lastSettled));
-    for (const _ of settledBlocks) this.#lastSettled = this.#after(this.#lastSettled);
+    const blocks = morphAll(this.#open, [...settledBlocks, ...openBlocks], (block) => this.#add(block));
+    this.#open = blocks.slice(settledBlocks.length);
     this.#plain = null;
   }
 
-  #after(block) {
-    return block ? block.nextSibling : this.node.firstChild;
+  /** In groups, so that a word lays out only the last few blocks again. */
+  #add(block) {
+    if (this.node.lastChild.children.length >= BLOCKS_IN_A_GROUP) this.node.append(element("div"));
+    return this.node.lastChild.appendChild(block);
   }
 
   #startPlainText() {
-    const last = this.#after(this.#lastSettled) && this.node.lastChild;
-    const block = [...(last?.querySelectorAll("p, li, td, pre > code") ?? [])].at(-1) ?? last ?? this.node;
+    if (!this.#open.length) this.#open.push(this.#add(element("div")));
+    const last = this.#open.at(-1);
+    const block = [...last.querySelectorAll("p, li, td, pre > code")].at(-1) ?? last;
     return block.appendChild(element("span.plain", {}, ...(block.matches("code") ? lastLine(block) : [])));
   }
 }
