@@ -80,3 +80,10 @@ def test_a_model_runs_on_a_thread_that_did_not_load_it(tmp_path, monkeypatch, fa
     with ThreadPoolExecutor(1) as loader:
         model = loader.submit(mlx_run.load, write_tiny(tmp_path, family), "float32").result()
     assert np.isfinite(np.array(model.logits([7, 8]))).all()
+
+
+@pytest.mark.parametrize("name", ["gemma3-overflow", "gemma4-overflow"])
+def test_gemma_stays_in_bfloat16_on_the_chips_that_prefer_float16(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("MLX_RUN_KERNELS", "mlx")
+    monkeypatch.setattr("mlx_run.archs.ops.devices.emulates_bfloat16", lambda: True)
+    assert_gives_expected(mlx_run.load(case_folder(tmp_path, name)), name, "bfloat16")
