@@ -6,7 +6,7 @@ from mlx_run.quant.jit.assembly import target
 from mlx_run.quant.jit.control import Variable, loop, stack, when
 from mlx_run.quant.jit.kernel import Floats, Int, Words, kernel
 from mlx_run.quant.jit.values import BOOL, F32, I32, U8, U32, call, maximum, minimum
-from mlx_run.quant.jit.vectors import aligned, ceil_div, transpose
+from mlx_run.quant.jit.vectors import Part, aligned, ceil_div, transpose
 
 
 def chain_words(arithmetic: Arithmetic, lanes: int, columns: int) -> int:
@@ -33,7 +33,7 @@ def write_records(
     lanes, unit, section = span_lanes(target().lanes), arithmetic.layout.unit, arithmetic.section
     numbers, is_consecutive = stack(F32, section), arithmetic.layout.is_consecutive
     turned = (stack(F32, section) if is_consecutive else numbers).view(F32 * lanes)
-    words = stack(U32 * lanes, chain_words(arithmetic, lanes, section))
+    words = stack(U32 * lanes, chain_words(arithmetic, lanes, section) + lanes)
     with loop(columns, step=section) as column:
         count = minimum(columns - column, section)
         spans = ceil_div(count, lanes * unit)
@@ -56,9 +56,9 @@ def write_records(
             for i, word in enumerate(arithmetic.encode([turned[span * unit + i] * inverse for i in range(unit)])):
                 words[1 + span * arithmetic.record_words + i] = word
         out = aligned(records) + (token * token_words + column // section * lanes * chain_size)
-        with loop(1 + spans * arithmetic.record_words) as word:
-            with when(by_chain.equals(0)):
-                out[word * lanes] = words[word]
-            with when(by_chain > 0):
-                for lane in range(lanes):
-                    out[lane * chain_size + word] = (words + word).view(U32)[lane]
+        used = 1 + spans * arithmetic.record_words
+        with when(by_chain.equals(0)), loop(used) as word:
+            out[word * lanes] = words[word]
+        with when(by_chain > 0), loop(used, step=lanes) as word:
+            for lane, vector in enumerate(transpose([words[word + i] for i in range(lanes)])):
+                Part(word, used, lanes).store(out + lane * chain_size, vector)

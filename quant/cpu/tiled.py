@@ -12,7 +12,7 @@ from mlx_run.quant.cpu.plans import Product, Task
 from mlx_run.quant.jit.assembly import target
 from mlx_run.quant.jit.control import Variable, loop, stack
 from mlx_run.quant.jit.kernel import Int, kernel
-from mlx_run.quant.jit.values import ADDRESS, F32, I64, U32, Pointer, Value, fma, minimum
+from mlx_run.quant.jit.values import ADDRESS, F32, I64, U32, Pointer, Value, fma, maximum, minimum
 from mlx_run.quant.jit.vectors import ceil_div, transpose
 
 REGISTERS = 2
@@ -30,7 +30,7 @@ class _Panel:
         # One spare vector, or all the chains would compete for the same sets of the cache.
         self._chain = arithmetic.section // self.weights.span * arithmetic.entries * self.vectors + 1
         self._entries = stack(U32 * self.lanes, self.lanes * self._chain)
-        self.cached_chains = max(1, _CACHED_BYTES // (self._chain * 4 * self.lanes))
+        self.cached_units = _CACHED_BYTES // (arithmetic.entries * self.vectors * 4 * self.lanes)
 
     def fill(self, column: Value, count: Value) -> None:
         task, lanes, entries = self._task, self.lanes, self._arithmetic.entries
@@ -66,12 +66,12 @@ def multiply(number: Int, product: Product, *, arithmetic: Arithmetic) -> None:
     with loop(product.columns, step=section) as column:
         count = minimum(product.columns - column, section)
         units = ceil_div(count, layout.unit) if layout.is_consecutive else ceil_div(count, panel.weights.span) * lanes
-        chains = minimum(units, lanes)
+        chains, cached = minimum(units, lanes), maximum(I64(panel.cached_units) // ceil_div(units, lanes), 1)
         panel.fill(column, count)
         with (
-            loop(chains, step=panel.cached_chains) as first,
+            loop(chains, step=cached) as first,
             loop(passes) as turn,
-            loop(minimum(first + panel.cached_chains, chains), start=first) as chain,
+            loop(minimum(first + cached, chains), start=first) as chain,
         ):
             start = (column // section * lanes + chain) * product.chain_size
             heads = [Pointer(U32, records[turn * together + t].name) + start for t in range(together)]
