@@ -21,6 +21,7 @@ from mlx_run.app.text.fitting import fit_chat
 from mlx_run.app.text.reading import reply_reader
 from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.errors import ContextOverflowError, Error, InputError
+from mlx_run.quant.buffers import clear_cache
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -114,7 +115,7 @@ class Model:
         if self._open_engine:
             self._open_engine.close()
         self._open_engine = None
-        mx.clear_cache()
+        clear_cache()
 
     @property
     def _engine(self) -> Engine:

@@ -20,6 +20,7 @@ from mlx_run.app.system import memory
 from mlx_run.archs.decoder import Decoder, wanted_rows
 from mlx_run.archs.layers.cache import LayerStates
 from mlx_run.archs.network import Permit, Segment
+from mlx_run.quant.buffers import clear_cache
 
 NAP_SECONDS = 0.1
 """An idle rank 0 tells the others to sleep this long, over and over, which also shows that they are alive."""
@@ -171,7 +172,7 @@ def follow(link: Link, decoder: Decoder) -> None:
 
 def _obey(order: list[Any], caches: dict[int, LayerStates], decoder: Decoder) -> None:
     def permit(more: int) -> None:
-        mx.clear_cache()  # rank 0 has already judged the memory
+        clear_cache()  # rank 0 has already judged the memory
 
     match order:
         case ["new", cache, length_class]:

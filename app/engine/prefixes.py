@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 
-import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
 from mlx_run.app.system.memory import Budget
 from mlx_run.archs.network import Cache, Network, Segment
 from mlx_run.errors import MemoryLimitError
+from mlx_run.quant.buffers import clear_cache
 
 MEMORY_SHARE = 1 / 4
 MAX_KEPT = 16
@@ -147,10 +147,10 @@ class PrefixCache:
 
     def permit(self, length: int, more: int) -> None:
         self._has_grown = True
-        mx.clear_cache()
+        clear_cache()
         while self._kept and more > self._budget.headroom():
             self._drop_one()
-            mx.clear_cache()
+            clear_cache()
         self._budget.check_cache_fits(length, more)
 
     def _serves(self, other: Reading, length: int, is_repeatable: bool) -> bool:

@@ -21,6 +21,7 @@ from mlx_run.app.engine.sampling import Picks
 from mlx_run.app.system import memory
 from mlx_run.archs.network import MAX_DRAFT, Network, Segment
 from mlx_run.errors import Error, NumericalError
+from mlx_run.quant.buffers import clear_cache
 
 PREFILL_CHUNK = 512
 GPU_PREFILL_CHUNK = 1024
@@ -115,7 +116,7 @@ class Engine:
                 self._release(job, keep=is_sound)
                 if not self._jobs:
                     self._in_flight, self._proposal = [], None
-                    mx.clear_cache()
+                    clear_cache()
 
     def forget(self) -> None:
         with self._lock:
@@ -164,7 +165,7 @@ class Engine:
         if self._loaded is None:
             assert self._widened
             gc.collect()  # there may not be room for both
-            mx.clear_cache()
+            clear_cache()
             self._loaded, self._widened = _Runner(self._widened(), self._budget, self._draft_model), None
         return self._loaded
 
@@ -316,7 +317,7 @@ class Engine:
                 job.end(None, NumericalError(message))
         elif any(turn.is_prefill for turn in turns):
             if is_lazy:
-                mx.clear_cache()  # each chunk's buffers have sizes of their own, which MLX would keep
+                clear_cache()  # each chunk's buffers have sizes of their own, which MLX would keep
         # On a GPU, drafts must beat plain passes that run ahead.
         elif turns and (proposal or not is_lazy or isinstance(turns[0].inputs, tuple)):
             self._runner.drafter.settle(

@@ -15,6 +15,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlx_run.quant.buffers import python_in_stream
 from mlx_run.quant.jit.vectors import CACHE_LINE, ceil_div
 from mlx_run.quant.packed import host_bytes
 
@@ -39,11 +40,12 @@ def _uninitialised(shape: tuple[int, ...], dtype: type = np.float32) -> mx.array
     file = _HeaderOnly()
     np.lib.format.write_array_header_1_0(file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
     file.seek(0)
-    array, held = mx.load(file, format="npy"), weakref.ref(file)
-    del file
-    # One of MLX's threads lets go of the file, for which it takes the GIL. Once Python is exiting, that would abort.
-    while held() is not None:
-        time.sleep(0)
+    with python_in_stream:
+        array, held = mx.load(file, format="npy"), weakref.ref(file)
+        del file
+        # One of MLX's threads lets go of the file, for which it takes the GIL. Once Python is exiting, that aborts.
+        while held() is not None:
+            time.sleep(0)
     return cast(mx.array, array)
 
 
