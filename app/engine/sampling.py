@@ -236,7 +236,8 @@ def _gumbel(ids: Array, first_key: Array, second_key: Array) -> Array:
         ids = ids ^ (ids >> 15)
     # Rare tokens win by the smallest of these, where float32 is finest. The largest must not round to 1.
     uniform = (xp.minimum(ids.astype(xp.float32), 4294967040.0) + 0.5) / 4294967296.0
-    return -xp.log(-xp.log1p(-uniform))
+    # Not log1p: fused, it calls Metal's fast log, which near 1 may be off by more than its whole value.
+    return -xp.log(xp.where(uniform < 2**-10, uniform * (1 + uniform / 2), -xp.log(1 - uniform)))
 
 
 _fused_gumbel = fused(_gumbel)
