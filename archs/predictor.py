@@ -36,6 +36,18 @@ class HeadKeys(Keys):
         self.unread: list[_Rows] = []
         """Consecutive rows of the model's passes."""
 
+    @property
+    def noted(self) -> list[mx.array]:
+        """What the last pass added or cut short. Left unevaluated, it would be of no use to any other thread."""
+        return [array for rows in self.unread[-2:] for array in (rows.tokens, rows.hidden)]
+
+    def arrays(self) -> object:
+        return self.entries, *self.noted
+
+    def reserve(self, start: int, count: int, expected: int) -> None:
+        super().reserve(start, count, expected)
+        mx.async_eval(self.entries)  # type: ignore[no-untyped-call]
+
     def copy(self, length: int) -> Self:
         twin = super().copy(length)
         twin.unread = self.before(length)
@@ -77,8 +89,10 @@ class PredictingDecoder(Decoder):
             own = slice(row, row + segment.count)
             self._note(segment, *((tokens[own], hidden[own]) if segments[1:] else (tokens, hidden)))
             row += segment.count
-        rows = wanted_rows(segments)
-        return None if rows == [] else self._logits_of(hidden if rows is None else hidden[mx.array(rows)])
+        if (rows := wanted_rows(segments)) == []:
+            return None
+        logits = self._logits_of(hidden if rows is None else hidden[mx.array(rows)])
+        return cast(mx.array, mx.depends(logits, [x for each in segments for x in self._keys(each.cache).noted]))
 
     def _note(self, segment: Segment, tokens: mx.array, hidden: mx.array) -> None:
         keys = self._keys(segment.cache)
@@ -98,7 +112,8 @@ class PredictingDecoder(Decoder):
         if not (unread := keys.before(position)):  # no pass has come since the cache went back
             unread = [_Rows(position - 1, token, mx.zeros((1, self.embedding.shape[-1]), self.ops.activation_dtype))]
         keys.unread = [_Rows(position - 1, unread[-1].tokens[-1:], unread[-1].hidden[-1:])]
-        return self._leave(*self._catch_up(cache, unread, token))
+        logits, hidden = self._leave(*self._catch_up(cache, unread, token))
+        return cast(mx.array, mx.depends(logits, keys.noted)), hidden
 
     def _catch_up(self, cache: Cache, unread: list[_Rows], token: mx.array) -> tuple[mx.array, Parts]:
         """Gives the last row, as `_leave` takes it."""

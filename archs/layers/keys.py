@@ -30,7 +30,7 @@ class Keys(LayerCache):
     def bytes_for(self, length: int) -> int:
         return min(_rounded(length), self._most) * self._position_bytes
 
-    def arrays(self) -> mx.array:
+    def arrays(self) -> object:
         return self.entries
 
     def growth(self, start: int, count: int, expected: int) -> int | None:

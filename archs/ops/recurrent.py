@@ -1,5 +1,7 @@
 """The convolution and the gated delta net in plain MLX, for one sequence."""
 
+from typing import cast
+
 import mlx.core as mx
 
 from mlx_run.archs.ops.elementwise import FUNCTIONS, gated
@@ -16,7 +18,7 @@ def convolve(x: mx.array, history: mx.array, convolution: Convolution) -> tuple[
     y = mx.conv1d(rows[None].astype(mx.float32), convolution.taps[..., None], groups=channels).squeeze(0)
     y = y * x[:, channels : 2 * channels] if is_gated else FUNCTIONS[convolution.kind](y)
     # A slice would keep all the rows of a prompt alive.
-    return y.astype(x.dtype), mx.take(rows, mx.arange(tokens, tokens + reach - 1), axis=0)
+    return _together(y.astype(x.dtype), mx.take(rows, mx.arange(tokens, tokens + reach - 1), axis=0))
 
 
 def delta(u: mx.array, x: mx.array, state: mx.array, rule: DeltaRule) -> tuple[mx.array, mx.array]:
@@ -31,4 +33,9 @@ def delta(u: mx.array, x: mx.array, state: mx.array, rule: DeltaRule) -> tuple[m
     read, after = mx.fast.gated_delta_update(q, k, wide[:, :, 2 * keys :], decay, mx.sigmoid(b), state[None])
     normed = mx.fast.rms_norm(read, rule.norm.weight, rule.norm.eps).reshape(tokens, -1)
     z = x[:, u.shape[1] : u.shape[1] + heads * size]
-    return gated(z, normed, None, None, "silu").astype(x.dtype), after.squeeze(0)
+    return _together(gated(z, normed, None, None, "silu").astype(x.dtype), after.squeeze(0))
+
+
+def _together(y: mx.array, state: mx.array) -> tuple[mx.array, mx.array]:
+    """Evaluating y evaluates the state: what a pass leaves unevaluated, no other thread can take up."""
+    return cast(mx.array, mx.depends(y, state)), state
