@@ -4,15 +4,26 @@ import sys
 import pytest
 
 TWO_THREADS = """
-import sys, threading
+import threading, time
 from mlx_run.quant.buffers import clear_cache
-from mlx_run.quant.cpu.memory import output
+from mlx_run.quant.cpu import memory
 
-sys.setswitchinterval(1e-6)
-making = threading.Thread(target=lambda: [output(1024, 1024).shape for _ in range(200)])
-making.start()
-while making.is_alive():
-    clear_cache()
+memory.output(1024, 1024)  # leaves a buffer to free
+is_reading, read = threading.Event(), memory._HeaderOnly.readinto
+
+
+def slow(file, buffer):
+    if len(buffer) > 1024:
+        is_reading.set()
+        time.sleep(0.3)
+    return read(file, buffer)
+
+
+memory._HeaderOnly.readinto = slow
+threading.Thread(target=memory.output, args=(2048, 1024)).start()
+assert is_reading.wait(30)
+time.sleep(0.1)
+clear_cache()
 """
 
 
