@@ -13,7 +13,7 @@ import mac_graph
 import mlx.core as mx
 from sizes import MODELS
 
-STEPS, REPLIES = 25, 4
+ROUNDS, STEPS, REPLIES = 8, 8, 4
 
 
 def one_primitive(inputs, shape, dtype):
@@ -23,16 +23,16 @@ def one_primitive(inputs, shape, dtype):
 
 def milliseconds(config):
     """For one reply of ours, several of ours, and one of mlx-lm's."""
-    start = mac_graph.ours(config)
-    sides = [(start(), 1), (start(REPLIES), REPLIES), (mac_graph.mlx_lm(config), 1)]
-    times, kept = [[] for _ in sides], []
-    for step, replies in sides:
-        step(mx.zeros(mac_graph.PROMPT * replies, mx.uint32), 0)
-    for position in range(mac_graph.PROMPT, mac_graph.PROMPT + STEPS):
-        for (step, replies), taken in zip(sides, times, strict=True):
-            tokens, started = mx.zeros(replies, mx.uint32), time.thread_time()
-            kept.append(step(tokens, position))  # a Mac frees the graph as it runs, on both sides
-            taken.append(time.thread_time() - started)
+    own, peer, times = mac_graph.ours(config), mac_graph.mlx_lm(config), [[], [], []]
+    for _ in range(ROUNDS):  # each frees the last one's graphs, as evaluating them would, so that memory is reused
+        sides, kept = [(own(), 1), (own(REPLIES), REPLIES), (peer(), 1)], []
+        for step, replies in sides:
+            step(mx.zeros(mac_graph.PROMPT * replies, mx.uint32), 0)
+        for position in range(mac_graph.PROMPT, mac_graph.PROMPT + STEPS):
+            for (step, replies), taken in zip(sides, times, strict=True):
+                tokens, started = mx.zeros(replies, mx.uint32), time.thread_time()
+                kept.append(step(tokens, position))
+                taken.append(time.thread_time() - started)
     return [1000 * median(taken) for taken in times]
 
 

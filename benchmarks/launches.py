@@ -63,7 +63,7 @@ def ours(config, recipe=None):
 
 def mlx_lm(config):
     with as_on_a_mac():
-        return launches(mac_graph.mlx_lm(config))
+        return launches(mac_graph.mlx_lm(config)())
 
 
 def main():

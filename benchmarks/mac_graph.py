@@ -81,12 +81,17 @@ def ours(config, recipe=None):
 
 
 def mlx_lm(config):
-    """Gives `step(tokens, position)` of mlx-lm's model with 4-bit weights."""
+    """The same for one reply of mlx-lm's model with 4-bit weights."""
     from mlx_lm.models.cache import make_prompt_cache
 
     family = import_module(f"mlx_lm.models.{config['model_type']}")
     model = family.Model(family.ModelArgs.from_dict({"layer_norm_epsilon": 1e-5} | config))
     model.set_dtype(mx.bfloat16)
     nn.quantize(model, bits=4)
-    cache = make_prompt_cache(model.eval())
-    return lambda tokens, position: model(tokens[None], cache=cache)[:, -1]
+    model.eval()
+
+    def start():
+        cache = make_prompt_cache(model)
+        return lambda tokens, position: model(tokens[None], cache=cache)[:, -1]
+
+    return start

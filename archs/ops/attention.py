@@ -21,6 +21,12 @@ WIDE_HEADS = (192, 256)
 Softmax = Callable[[mx.array, float, mx.array | None, bool], mx.array]
 
 
+def fuses_one_query(spec: AttentionSpec) -> bool:
+    """With no mask, given only the keys in its window."""
+    is_dense = spec.sparsity is None and spec.latent is None
+    return is_dense and spec.head_size in VECTOR_HEADS and spec.heads <= VECTOR_QUERIES * spec.kv_heads
+
+
 def attend_span(
     x: mx.array, row: int, span: Span, spec: AttentionSpec, sinks: mx.array | None, softmax: Softmax
 ) -> mx.array:
@@ -33,12 +39,8 @@ def attend_span(
     queries = mx.as_strided(x, (1, spec.heads, count, size), (stride, size, stride, 1), row * stride)
     keys = mx.as_strided(entries, (1, heads, length, size), strides, begin * size)
     values = mx.as_strided(entries, (1, heads, length, spec.latent or size), strides, first_value)
-    if count == 1 and spec.sparsity is None:  # it sees all these keys
-        if spec.latent is None and size in VECTOR_HEADS and spec.heads <= VECTOR_QUERIES * heads:
-            output = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=spec.scale, sinks=sinks)
-            return output.reshape(1, -1)
-        if sinks is None:
-            return _unfused(queries, keys, values, spec.scale, None, softmax).reshape(1, -1)
+    if count == 1 and fuses_one_query(spec):
+        return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=spec.scale, sinks=sinks).reshape(1, -1)
     return attention(queries, keys, values, span.start + count, spec, sinks, softmax)
 
 
@@ -76,7 +78,7 @@ def attention(
         output = _by_mlx(insists, queries, keys, values, sinks=sinks, **options)
     else:
         output = _unfused(queries, keys, values, spec.scale, mask, softmax)
-    return output.swapaxes(1, 2).reshape(count, -1)
+    return (output if count == 1 else output.swapaxes(1, 2)).reshape(count, -1)
 
 
 def _by_mlx(insists: bool, *operands: mx.array, **options: Any) -> mx.array:

@@ -5,8 +5,9 @@ have `activation_dtype`.
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -21,6 +22,7 @@ from mlx_run.archs.ops.specs import (
     Convolution,
     DeltaRule,
     Function,
+    LayerCache,
     Norm,
     Rotation,
     Routing,
@@ -200,14 +202,27 @@ class Ops(Products):
                 new = mx.as_strided(source, (spec.slots, count, size), (size, stride, 1), first)
                 span.cache.entries[:, column : column + count] = new
                 first += count * stride
-        return self.attend_stored(x, spans, spec, sinks)
+        if len(x) == 1 and attention.fuses_one_query(spec):  # too little to be worth a recording
+            return attention.attend_span(x, 0, spans[0], spec, sinks, self.softmax)
+        places = [(span.cache.first, span.start, span.count) for span in spans]
+        return self._attention_at(spec, *places)(x, sinks, *[span.cache.entries for span in spans])
+
+    @cached_property
+    def _attention_at(self) -> Callable[..., Callable[..., mx.array]]:
+        """Positions change with each step, but its layers can share one recording."""
+
+        def attend(
+            spec: AttentionSpec, places: Any, x: mx.array, sinks: mx.array | None, *caches: mx.array
+        ) -> mx.array:
+            spans = [Span(LayerCache(each, first), *rest) for each, (first, *rest) in zip(caches, places, strict=True)]
+            return self.attend_stored(x, spans, spec, sinks)
+
+        return lru_cache(maxsize=4)(lambda spec, *places: self.replayed(partial(attend, spec, places)))
 
     def attend_stored(
         self, x: mx.array, spans: Sequence[Span], spec: AttentionSpec, sinks: mx.array | None
     ) -> mx.array:
         """`attend`, once the caches hold the pass's entries."""
-        if len(spans) == 1:
-            return attention.attend_span(x, 0, spans[0], spec, sinks, self.softmax)
         rows = zip(accumulate((span.count for span in spans), initial=0), spans, strict=False)
         return mx.concatenate([attention.attend_span(x, *each, spec, sinks, self.softmax) for each in rows])
 

@@ -88,8 +88,6 @@ class MetalOps(MetalProducts, Ops):
     def attend_stored(
         self, x: mx.array, spans: Sequence[Span], spec: AttentionSpec, sinks: mx.array | None
     ) -> mx.array:
-        if len(spans) == 1:  # not its case, and asking it would cost every layer of every step
-            return Ops.attend_stored(self, x, spans, spec, sinks)
         return self._attend(x, spans, spec, sinks)
 
     def exact_linear(self, x: mx.array, weight: Packed) -> mx.array:

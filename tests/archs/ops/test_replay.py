@@ -38,13 +38,21 @@ def test_no_thread_keeps_the_weights_of_a_piece_that_is_gone():
         assert mx.get_active_memory() - before < 1 << 20
 
 
-def test_replayed_steps_give_the_same_reply(tmp_path, monkeypatch):
+def test_replayed_steps_give_the_same_replies(tmp_path, monkeypatch):
     monkeypatch.setenv("MLX_RUN_KERNELS", "mlx")
-    folder, options = write_tiny(tmp_path, "llama"), {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
-    want = mlx_run.load(folder, "float32").generate([7, 8, 9], logprobs=0, **options)
+    folder, options = (
+        write_tiny(tmp_path, "llama", num_hidden_layers=3),
+        {"max_tokens": 12, "temperature": 0, "ignore_eos": True},
+    )
+
+    def replies():
+        model = mlx_run.load(folder, "float32")
+        streams = [model.stream([7, 8, 9], **options), model.stream([30] * 40, **options | {"max_tokens": 6})]
+        return [stream.finish().tokens for stream in streams]
+
+    want = replies()
     monkeypatch.setattr(Ops, "replayed", lambda ops, piece: replay.replayed(piece))
-    model = mlx_run.load(folder, "float32")
-    assert model.generate([7, 8, 9], **options).tokens == want.tokens
+    assert replies() == want
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_a_large_mlp_is_taken_in_pieces(monkeypatch):
 def test_rotate(target, pairing, normed):
     angles = wide(normal(0, 3, pairing.pairs))
     norm = None if normed is None else Norm(normal(1, 5, normed or pairing.head_size), None, 1e-6)
-    rotation = pairing.rotation(np.cos(angles), np.sin(angles))
+    rotation = pairing.rotation(*pairing.waves(np.cos(angles), np.sin(angles)))
     assert_twins(target, "rotate", normal(2, 3, 6, pairing.head_size), rotation, 4, norm)
     assert_twins(
         target, "rotate", normal(2, 3, 6 * pairing.head_size), rotation._replace(gains=normal(3, 3, 4)), 4, norm

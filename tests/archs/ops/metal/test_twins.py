@@ -49,7 +49,8 @@ def test_activations_with_each_expert_s_bias(agrees, kind):
 def test_rotating_several_products(agrees, widths, is_taken):
     weights = tuple(Packed(DENSE, normal(width, 16, seed=width)) for width in widths)
     angles = wide(normal(3, 8))
-    rotation = Pairing(40, 8).rotation(np.cos(angles), np.sin(angles))._replace(gains=normal(3, 3))
+    pairing = Pairing(40, 8)
+    rotation = pairing.rotation(*pairing.waves(np.cos(angles), np.sin(angles)))._replace(gains=normal(3, 3))
     used = agrees("linear_rotated", normal(3, 16), weights, normal(240), rotation, 3, Norm(normal(5, 40), None, 1e-6))
     assert ("rotate" in used) == is_taken
 
