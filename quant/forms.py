@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
+from numpy.typing import NDArray
 
 Arrays = Sequence[mx.array]
 """Of a matrix [outputs, inputs] or a stack of them: each has the same leading axes, and the codes come first."""
+
+_INFINITY = {mx.float16: 0x7C00, mx.bfloat16: 0x7F80, mx.float32: 0x7F800000}
 
 
 class Form(ABC):
@@ -34,6 +37,15 @@ class Form(ABC):
 
     def row_bytes(self, columns: int, dtype: mx.Dtype) -> int:
         return sum(width * each.size for width, each in self.widths(columns, dtype))
+
+    def is_finite(self, data: Sequence[NDArray[Any]], dtype: mx.Dtype) -> bool:
+        """Of the bytes of each array. Floats are compared as integers, the positive ones and then the negative."""
+        return all(
+            array.view(f"i{each.size}").max() < _INFINITY[each]
+            and array.view(f"u{each.size}").max() < _INFINITY[each] | 1 << 8 * each.size - 1
+            for array, (_, each) in zip(data, self.widths(0, dtype), strict=True)
+            if each in _INFINITY
+        )
 
     def multiply(self, x: mx.array, arrays: Arrays, transpose: bool = True) -> mx.array:
         """MLX's broadcasting product of `x` with the matrix's transpose, or with the matrix as it lies."""
@@ -137,6 +149,11 @@ class Floating(MlxForm):
 
     def widths(self, columns: int, dtype: mx.Dtype) -> list[tuple[int, mx.Dtype]]:
         return [(columns * self.bits // 32, mx.uint32), (columns // self.group, mx.uint8)]
+
+    def is_finite(self, data: Sequence[NDArray[Any]], dtype: mx.Dtype) -> bool:
+        """NaN is all ones, with either sign in e4m3. e2m1 has none."""
+        codes, scales = data
+        return bool((scales | 128 * (self.group == 16)).max() < 255 and (self.bits == 4 or (codes | 128).max() < 255))
 
 
 DENSE = Dense()

@@ -1,5 +1,6 @@
 """Choosing each matrix's form, and filling its arrays from files."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from mlx_run.errors import UnsupportedError
 from mlx_run.quant.files.decoders import Array
 from mlx_run.quant.files.matrices import Matrix, Run, side_by_side
 from mlx_run.quant.files.stored_types import DTYPES, StoredType
-from mlx_run.quant.forms import DENSE, NVFP4, Affine, Floating, Form
+from mlx_run.quant.forms import DENSE, NVFP4, Affine, Form
 from mlx_run.quant.packed import Fused, Packed, host_bytes
 from mlx_run.quant.planes import Planes
 from mlx_run.quant.products import Products
@@ -21,8 +22,8 @@ from mlx_run.quant.repack import q3_k
 from mlx_run.quant.repack.bits import place
 from mlx_run.quant.repack.recipes import exact_form, recipe
 
-CHUNK_WEIGHTS = 1 << 20
-"""What a thread moves at a time, within its cache."""
+CHUNK_WEIGHTS = 1 << 21
+"""The most that a thread moves at a time: within its cache, yet long against the time that it holds the GIL."""
 SLICE_WEIGHTS = 1 << 22
 """What the device quantises or converts at a time."""
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -30,7 +31,6 @@ CLEARLY_SLOWER = 1.25
 
 Pieces = list[tuple[int, Run]]
 
-_INFINITY = {mx.float16: 0x7C00, mx.bfloat16: 0x7F80, mx.float32: 0x7F800000}
 _NUMBER_TYPES = {dtype: stored for stored, dtype in DTYPES.items()}
 
 
@@ -122,7 +122,7 @@ class Repacker(Planner):
     def make(self, matrix: Matrix, form: Form, dtype: mx.Dtype) -> Packed:
         packed = super().make(matrix, form, dtype)
         moved = {stored for stored in matrix.types if recipe(stored, form, _NUMBER_TYPES[dtype])}
-        self._move([each for each in matrix.chunks(CHUNK_WEIGHTS) if each[1].tensor.type in moved], packed, dtype)
+        self._move([each for each in _chunks(matrix) if each[1].tensor.type in moved], packed, dtype)
         if slices := [each for each in matrix.chunks(SLICE_WEIGHTS) if each[1].tensor.type not in moved]:
             packed = self._convert(slices, packed, dtype)
         self._report(self.nbytes)
@@ -153,7 +153,7 @@ class Repacker(Planner):
             part = Matrix((len(run.rows), run.tensor.columns), ((run,),))
             form, number_type = exact_form(run.tensor.type)
             exact = Planner(self.products).make(part, form, DTYPES[number_type])
-            self._move(list(part.chunks(CHUNK_WEIGHTS)), exact, DTYPES[number_type])
+            self._move(_chunks(part), exact, DTYPES[number_type])
             if packed.form == NVFP4:
                 arrays = q3_k.as_nvfp4(exact.arrays, lift)
             else:
@@ -169,6 +169,12 @@ class Repacker(Planner):
         return replace(packed, factor=1 / lift)
 
 
+def _chunks(matrix: Matrix) -> Pieces:
+    """A small matrix is cut finer, so that every thread has work."""
+    share = math.prod(matrix.shape) // (2 * THREADS)
+    return list(matrix.chunks(min(max(share, CHUNK_WEIGHTS // 4), CHUNK_WEIGHTS)))
+
+
 def _rows_of(packed: Packed) -> list[Array]:
     mx.eval(packed.arrays)
     return [host_bytes(array).reshape(-1, array.shape[-1] * array.itemsize) for array in packed.arrays]
@@ -180,15 +186,5 @@ def _fill(chunk: Run, packed: Packed, outputs: list[Array], dtype: mx.Dtype) -> 
     with np.errstate(all="ignore"):
         for output, parts in zip(outputs, make(chunk.read()), strict=True):
             place(output, parts)
-    if not all(map(_is_finite, outputs, packed.arrays, [packed.form] * 3)):
+    if not packed.form.is_finite(outputs, dtype):  # in a pass, a router or a clamp could hide it
         raise chunk.tensor.not_finite()
-
-
-def _is_finite(data: Array, array: mx.array, form: Form) -> bool:
-    """Found here, a damaged number can be named; in a pass, a router or a clamp could hide it."""
-    if isinstance(form, Floating) and array.dtype == mx.uint8:
-        return not (data | 128 * (form == NVFP4) == 255).any()  # e4m3 has a sign; a power of two has none
-    if array.dtype not in _INFINITY:
-        return True
-    infinity, size = _INFINITY[array.dtype], array.itemsize
-    return bool(data.view(f"i{size}").max() < infinity and data.view(f"u{size}").max() < infinity | 1 << 8 * size - 1)

@@ -13,7 +13,7 @@ from support.tiny import finish_gguf, write_tiny
 import mlx_run
 from mlx_run.quant.files.checkpoint import open_checkpoint
 from mlx_run.quant.files.matrices import Matrix
-from mlx_run.quant.forms import MXFP4
+from mlx_run.quant.forms import MLX_FORMS, MXFP4
 from mlx_run.quant.products import Products
 from mlx_run.quant.repack.filling import Repacker
 
@@ -74,6 +74,24 @@ def test_mxfp4_as_hugging_face_and_ollama_store_it(tmp_path):
         assert packed.form == MXFP4
         np.testing.assert_array_equal(np.array(MXFP4.decode(packed.arrays)), wanted[:, 1::2])
         np.testing.assert_array_equal(odd_rows.floats(), wanted[:, 1::2])
+
+
+@pytest.mark.parametrize("form", MLX_FORMS[:4], ids=str)
+def test_an_mlx_folder_is_copied_as_it_lies_unless_it_holds_nan(tmp_path, form):
+    arrays = [np.array(each) for each in form.encode(mx.random.normal((4, 128), key=mx.random.key(0)), mx.float16)]
+
+    def load():
+        types = {"uint32": "U32", "uint8": "U8", "float16": "F16"}
+        named = zip(("m.weight", "m.scales", "m.biases"), arrays, strict=False)
+        checkpoint = folder_of(tmp_path, {n: (types[a.dtype.name], a) for n, a in named}, quantization=form.exported)
+        return Repacker(Products(mx.float16)).packed(Matrix.of(checkpoint.tensors["m.weight"]))
+
+    assert all(np.array_equal(*pair) for pair in zip(load().arrays, arrays, strict=True))
+    for array in arrays[form.bits != 8 :]:
+        before, array.view(np.uint8)[-1, -1] = array.view(np.uint8)[-1, -1], 255
+        with pytest.raises(mlx_run.Error, match=r"m\.weight.*not finite"):
+            load()
+        array.view(np.uint8)[-1, -1] = before
 
 
 @pytest.mark.parametrize(("scale_shape", "tile"), [((), (130, 192)), ((2, 2), (128, 128)), ((130, 1), (1, 192))])
