@@ -126,9 +126,8 @@ class Drafter:
         """The best rate against a plain pass, and each draft's length for it. The guesses may be paid for already."""
         costs, replies, gain, count = self._books.costs, len(self._jobs), 1 / (1 + (spent or 0)), 0
         pooled = sorted((-reach, place) for place, each in enumerate(kinds) for reach in account.reaches(each))
-        for length, expected in enumerate(
-            accumulate(-reach for reach, _ in pooled[: costs.longest(account.credit)]), 1
-        ):
+        del pooled[costs.longest(account.credit) :]
+        for length, expected in enumerate(accumulate(-reach for reach, _ in pooled), 1):
             extra = costs.extra[length] + (account.cost * length if spent is None else spent)
             rate, stake = (1 + expected / replies) / (1 + extra), extra * (1 + pooled[0][0])
             is_covered = stake <= account.credit or (spent is not None and length <= replies)
@@ -183,9 +182,8 @@ class Drafter:
             return 1
         account.record(guessing / guessed)
         tokens, time = sum(given.values()) / len(given), 1 + account.cost * guessed + costs.extra[checked]
-        if (
-            1 + guessing + extra > 1.5 * time
-        ):  # held up, or dearer than was thought: it wins nothing until that is known
-            time = max(time, min(tokens, 1 + guessing + extra))
+        # A pass that was held up, or dearer than was thought, wins nothing until it is known which.
+        if (taken := 1 + guessing + extra) > 1.5 * time:
+            time = max(time, min(tokens, taken))
         account.settle(tokens, time)
         return time
