@@ -1,6 +1,7 @@
 """The adapter against stock mlx-lm, on folders that mlx-lm's own classes wrote."""
 
 import json
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -108,6 +109,7 @@ thread.join()
 """
 
 
+@pytest.mark.skipif(not (mx.metal.is_available() or shutil.which("g++")), reason="MLX compiles for a CPU with g++")
 def test_a_thread_s_recordings_are_freed_before_it_is_joined(tmp_path):
     """Freeing them later aborts a process that is exiting, but only now and then."""
     write(tmp_path, EXPERTS)

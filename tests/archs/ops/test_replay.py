@@ -1,6 +1,7 @@
 """Replaying recorded graphs, as a GPU does."""
 
 import gc
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
@@ -13,6 +14,7 @@ from mlx_run.archs.ops import devices, replay
 from mlx_run.archs.ops.plain import Ops
 
 
+@pytest.mark.skipif(not (mx.metal.is_available() or shutil.which("g++")), reason="MLX compiles for a CPU with g++")
 def test_python_runs_twice_for_each_count_of_tokens_and_always_for_a_prompt():
     counts, weight = [], mx.array([[1.0, 2.0], [3.0, 4.0]])
     piece = replay.replayed(lambda x, more: counts.append(len(x)) or (x @ weight, more))

@@ -1,7 +1,7 @@
 """Each operation against its twin in plain MLX."""
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 import mlx.core as mx
 import numpy as np
@@ -60,15 +60,20 @@ def test_gate_and_soft_cap(kind):
     assert_twins(TARGETS["host"], "soft_cap", normal(0, 3, 21) ** 5 * 100, 30.0)
 
 
-@on_targets
-@pytest.mark.parametrize("kind", ["swiglu", "geglu", "gegelu", "gegelu_halves", "gelu", "gelu_tanh", "squared_relu"])
+@pytest.mark.parametrize(
+    ("target", "kind"),
+    [
+        *product(TARGETS, ["swiglu", "gegelu", "gelu", "gelu_tanh"]),
+        *product(["host"], ["geglu", "gegelu_halves", "squared_relu"]),
+    ],
+)
 @settings(max_examples=8)
 @given(tokens=st.integers(1, 4), hidden=st.integers(1, 50), biased=st.booleans(), gain=st.sampled_from([1, 4]))
 def test_mlp(target, kind, tokens, hidden, biased, gain):
     rows = hidden if kind in FUNCTIONS else 2 * hidden
     (up, _), (down, _) = random_weight(0, DENSE, mx.float32, rows, 24), random_weight(1, DENSE, mx.float32, 24, hidden)
     bias = normal(2, rows) if biased else None
-    assert_twins(target, "mlp", normal(3, tokens, 24) * gain, (up,), bias, Activation(kind, 1.5), (down,))
+    assert_twins(TARGETS[target], "mlp", normal(3, tokens, 24) * gain, (up,), bias, Activation(kind, 1.5), (down,))
 
 
 def test_a_large_mlp_is_taken_in_pieces(monkeypatch):

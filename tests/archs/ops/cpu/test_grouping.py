@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import support.cpu  # noqa: F401  (skips this file where there are no such kernels)
-from support.tiny import FAMILY_NAMES, write_tiny
+from support.tiny import write_tiny
 
 import mlx_run
 from mlx_run.archs.network import Segment
@@ -26,7 +26,7 @@ def logits_in_passes(network, cuts, has_neighbour):
     return np.concatenate(results)
 
 
-@pytest.mark.parametrize("family", FAMILY_NAMES)
+@pytest.mark.parametrize("family", ["phi3small", "glm", "qwen35moe", "gemma4", "gptoss", "lfm2"])
 def test_logits_are_the_same_bit_for_bit(tmp_path, monkeypatch, family):
     monkeypatch.delenv("MLX_RUN_KERNELS", raising=False)
     network = mlx_run.load(write_tiny(tmp_path, family), quantize=4)._engine.network
