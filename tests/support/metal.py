@@ -11,6 +11,8 @@ from support.emulator import Emulator
 from support.emulator.toolchain import missing_compilers
 
 from mlx_run.archs.ops import devices
+from mlx_run.archs.ops.plain import Ops
+from mlx_run.archs.ops.replay import replayed
 from mlx_run.quant.metal import kernel
 from mlx_run.quant.metal.products import MetalProducts
 
@@ -29,8 +31,15 @@ def emulate(emulator, monkeypatch):
     monkeypatch.setattr(mx.fast, "metal_kernel", emulator.metal_kernel)
     emulator.launches.clear()
     emulator.copied.clear()
-    mx.disable_compile()  # the emulator computes at once, so it cannot be traced
+    mx.disable_compile()  # a call that computes at once cannot be traced
     yield emulator
+    mx.enable_compile()
+
+
+def replay_lazily(emulator, monkeypatch):
+    """Kernels become nodes of the graph, and a model's pieces are recorded and replayed."""
+    monkeypatch.setattr(emulator, "is_lazy", True)
+    monkeypatch.setattr(Ops, "replayed", lambda ops, piece: replayed(piece))
     mx.enable_compile()
 
 
@@ -65,6 +74,12 @@ def no_fallback(gpu, capsys):
     """Else a test of a broken kernel would pass on its twin."""
     yield
     assert "Metal kernel" not in (notices := capsys.readouterr().err), notices
+
+
+@pytest.fixture
+def replaying(gpu, request, monkeypatch):
+    if not mx.metal.is_available():
+        replay_lazily(request.getfixturevalue("emulator"), monkeypatch)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Executes Metal kernels on Linux: `Emulator(folder).metal_kernel` stands in for `mx.fast.metal_kernel`.
 
-MLX itself writes each kernel's signature. Unlike MLX, a call computes at once.
+MLX itself writes each kernel's signature. A call computes at once, so that a fault shows where it is made. If
+`is_lazy`, it adds a node to the graph as on a Mac: that can be replayed, and fails only when it is evaluated.
 """
 
 import ctypes
@@ -36,35 +37,59 @@ class Emulator:
         """Of each generated source."""
         self.copied = []
         """Inputs that were not row-contiguous, which MLX would have spent a launch to copy."""
+        self.is_lazy = False
+        self._kept = []
 
     def metal_kernel(self, name, input_names, output_names, source, header=""):
         real = REAL_METAL_KERNEL(name, input_names, output_names, source, header)
 
         def call(*, inputs, **options):
             generated = generated_source(real, inputs, options)
-            if generated not in self.programs:
-                self.programs[generated] = self.toolchain.compile(generated)
-            self.launches[generated] += 1
-            entry, parameters = self.programs[generated]
-            memory = {}
-            for key, value in zip(input_names, inputs, strict=True):
-                memory |= self._input_buffers(key, value if isinstance(value, mx.array) else mx.array(value))
-            outputs = list(zip(output_names, options["output_shapes"], options["output_dtypes"], strict=True))
-            memory |= {key: np.zeros(shape, f"u{dtype.size}") for key, shape, dtype in outputs}
-            self._launch(entry, {key: memory[key] for key in parameters}, output_names, options)
-            return [mx.array(memory[key]).view(dtype) for key, _, dtype in outputs]
+            arrays = [value if isinstance(value, mx.array) else mx.array(value) for value in inputs]
+            outputs = list(map(mx.zeros, options["output_shapes"], options["output_dtypes"]))
+            names = [*input_names, *output_names]
+
+            def compute(data):
+                if generated not in self.programs:
+                    self.programs[generated] = self.toolchain.compile(generated)
+                self.launches[generated] += 1
+                entry, parameters = self.programs[generated]
+                memory = {}
+                for key, each in zip(names, data, strict=True):
+                    memory[key] = each
+                    memory[f"{key}_shape"] = np.array(each.shape, np.int32)
+                    memory[f"{key}_ndim"] = np.array([each.ndim], np.int32)
+                self._launch(entry, {key: memory[key] for key in parameters}, output_names, options)
+
+            if self.is_lazy:
+                return self._deferred(compute, list(map(mx.contiguous, arrays)), outputs)
+            self.copied += [key for key, x in zip(names, arrays, strict=False) if not memoryview(x).c_contiguous]
+            given = [np.frombuffer(memoryview(x).tobytes(), f"u{x.itemsize}").reshape(x.shape) for x in arrays]
+            made = [np.zeros(y.shape, f"u{y.itemsize}") for y in outputs]
+            compute(given + made)
+            return [mx.array(data).view(y.dtype) for data, y in zip(made, outputs, strict=True)]
 
         return call
 
-    def _input_buffers(self, name, array):
-        view = memoryview(array)
-        if not view.c_contiguous:
-            self.copied.append(name)
-        return {
-            name: np.frombuffer(view.tobytes(), f"u{array.itemsize}"),
-            f"{name}_shape": np.array(array.shape, np.int32),
-            f"{name}_ndim": np.array([array.ndim], np.int32),
-        }
+    def _deferred(self, compute, inputs, outputs):
+        arrays = inputs + outputs
+        layouts = [(x.shape, f"u{x.itemsize}", x.nbytes) for x in arrays]
+
+        @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
+        def evaluate(buffers):
+            data = [
+                np.ndarray(shape, kind, (ctypes.c_char * size).from_address(buffers[index]))
+                for index, (shape, kind, size) in enumerate(layouts)
+            ]
+            try:
+                return compute(data)
+            except Exception as error:
+                self._kept.append(message := ctypes.create_string_buffer(str(error).encode()))
+                return ctypes.addressof(message)
+
+        self._kept.append(evaluate)
+        self.toolchain.make_node(evaluate, (ctypes.c_void_p * len(arrays))(*map(id, arrays)), len(inputs), len(arrays))
+        return outputs
 
     def _launch(self, entry, memory, output_names, options):
         threads, height, depth = options["grid"]

@@ -6,8 +6,10 @@ import os
 import re
 import shutil
 import subprocess
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
+
+import mlx.core as mx
 
 HERE = Path(__file__).parent
 COMPILERS = ("g++", "clang")
@@ -19,6 +21,7 @@ INSTRUMENT = """g++ -c -fPIC -x c++ -std=c++14 -O0 -Werror -fsingle-precision-co
 SYNTAX = """clang -fsyntax-only --target=spir64 -xcl -cl-std=clc++2021 -cl-no-stdinc -Xclang -cl-ext=-all,+cl_khr_fp16
     -Werror -Wvla -Wsign-compare -Wuninitialized -include metal_for_clang.h -"""
 RUNTIME = "g++ -shared -fPIC -std=c++17 -O2 -U_FORTIFY_SOURCE runtime.cpp"
+NODE = "g++ -shared -fPIC -std=c++20 -w node.cpp"
 ATTRIBUTES = {
     "thread_position_in_threadgroup": "uint3{at.index, 0, 0}",
     "threadgroup_position_in_grid": "uint3{0, at.group_y, at.group_z}",
@@ -43,6 +46,13 @@ class Toolchain:
         self.folder = folder
         self.runtime_path = self._built("", lambda path: _run([*RUNTIME.split(), "-o", path]))
         self.runtime = ctypes.CDLL(str(self.runtime_path))
+
+    @cached_property
+    def make_node(self):
+        mlx = Path(mx.__file__).parent
+        ctypes.CDLL(str(mlx / "lib/libmlx.so"), ctypes.RTLD_GLOBAL)
+        path = self._built(mx.__version__, lambda path: _run([*NODE.split(), f"-I{mlx}/include", "-o", path]))
+        return ctypes.PyDLL(str(path)).emulator_node
 
     def compile(self, source):
         """The entry function, and the names of the buffers that it takes."""
