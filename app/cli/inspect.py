@@ -28,7 +28,7 @@ def inspect(
     from mlx_run.app.system.memory import memory_limit
 
     found = resolve(model, download=False)
-    summary = summarise(found, dtype=dtype, quantize=quantize)
+    summary = summarise(found, dtype=dtype, quantize=quantize, may_race=True)
     context = checked_context(context, summary.context_length, found.name)
     cache_bytes = summary.cache_bytes(context)
     limit = memory_limit()

@@ -34,7 +34,7 @@ def convert(
     checkpoint = resolve(ref, progress=progress).open()
     if not dtype and (dtype := stored_dtype(text_model(checkpoint))) == "float16" and not fits_float16(checkpoint):
         dtype = "bfloat16"  # mlx-lm computes in the folder's type
-    blueprint = plan(checkpoint, choose_ops(dtype), quantize)
+    blueprint = plan(checkpoint, choose_ops(dtype, may_race=False), quantize)
     if not isinstance(blueprint, Blueprint):
         raise UnsupportedError(
             f"Model type {family_name(checkpoint)!r} runs through mlx-lm, which loads it as it is; "

@@ -39,9 +39,9 @@ def installed() -> list[InstalledModel]:
 
 
 def describe(models: Sequence[StoredModel]) -> list[InstalledModel]:
-    """A header is read once, and what it says is kept until the model's files or mlx-run itself change."""
+    """A header is read once, and what it says is kept until its files, mlx-run or a race's result change."""
     cache = home() / "model-summaries.json"
-    code = code_stamp()
+    code = [code_stamp(), *files_stamp(home() / "races")]
     kept = read_object(cache)
     known: dict[str, Any] = kept.get("models", {}) if kept.get("code") == code else {}
     fresh: dict[str, Any] = {}

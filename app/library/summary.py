@@ -64,9 +64,9 @@ class Summary:
         return memory.needed_bytes(self.weight_bytes, self.cache_bytes, self.context_length)
 
 
-def summarise(ref: Ref, *, dtype: str | None = None, quantize: int | None = None) -> Summary:
+def summarise(ref: Ref, *, dtype: str | None = None, quantize: int | None = None, may_race: bool = False) -> Summary:
     checkpoint = resolve(ref, download=False).open()
-    ops = choose_ops(dtype, fits_float16(checkpoint))
+    ops = choose_ops(dtype, fits_float16(checkpoint), may_race)
     blueprint = plan(checkpoint, ops, quantize)
     blueprint = fitted(blueprint, memory.memory_limit(), blueprint.context_length)
     settings = asdict(blueprint.config) if isinstance(blueprint, Blueprint) else checkpoint.metadata

@@ -54,7 +54,8 @@ def choose_dtype(name: str | None, fits_float16: bool = False) -> mx.Dtype:
     return DTYPES[name]
 
 
-def choose_ops(dtype: str | None = None, fits_float16: bool = False) -> "Ops":
+def choose_ops(dtype: str | None = None, fits_float16: bool = False, may_race: bool = True) -> "Ops":
+    """Without `may_race`, planning a model times no kernel, and goes by what earlier loads found."""
     chosen = choose_dtype(dtype, fits_float16)
     if on_gpu():  # from the M5 on, MLX would multiply float32 in 19 bits, a router's logits included
         os.environ.setdefault("MLX_ENABLE_TF32", "0")
@@ -66,7 +67,9 @@ def choose_ops(dtype: str | None = None, fits_float16: bool = False) -> "Ops":
     if uses_metal_kernels():
         from mlx_run.archs.ops.metal.ops import MetalOps
 
-        return MetalOps(chosen)
+        ops = MetalOps(chosen)
+        ops.may_race = may_race
+        return ops
     from mlx_run.archs.ops.plain import Ops
 
     return Ops(chosen)

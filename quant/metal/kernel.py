@@ -61,6 +61,8 @@ class Kernel(Generic[Result]):
             for sample in self._samples(*arguments):
                 self.check(compiled, variant, sample)
         except Exception as error:  # whatever went wrong, the twin is right
+            if lacks_memory(error):  # no fault of the kernel's, and the twin would need more
+                raise
             self.problem = _gist(error)
             print(f"mlx-run: using plain MLX in place of the Metal kernel {self.name}: {self.problem}", file=sys.stderr)
             return None
@@ -78,6 +80,11 @@ class Kernel(Generic[Result]):
         for name, got, want in zip(launch.outputs, results, wanted, strict=True):
             if not _agree(got, want):
                 raise CheckError(f"its output `{name}` differs from MLX's")
+
+
+def lacks_memory(error: Exception) -> bool:
+    """By the words of MLX's allocator and of Metal's command buffers."""
+    return isinstance(error, MemoryError) or bool(re.search(r"malloc\]|Insufficient Memory", str(error)))
 
 
 def variant_of(launch: Launch) -> Hashable:

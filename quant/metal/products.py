@@ -5,6 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_run.quant.forms import DENSE
 from mlx_run.quant.metal import launches, race, samples
 from mlx_run.quant.metal.kernel import Kernel
 from mlx_run.quant.metal.launches import TILES, Product
@@ -14,6 +15,9 @@ from mlx_run.quant.products import Products
 
 
 class MetalProducts(Products):
+    may_race = True
+    """If not, a type with no remembered result counts as a tie."""
+
     def __init__(self, dtype: mx.Dtype) -> None:
         super().__init__(dtype)
         plain = Products(dtype)
@@ -28,7 +32,7 @@ class MetalProducts(Products):
 
     def slowdown(self, form: Planes) -> float:
         if form not in self._times:
-            self._times[form] = race.recall(form, self.dtype) or self.race(form)
+            self._times[form] = race.recall(form, self.dtype) or (self.race(form) if self.may_race else race.TIE)
         return self._times[form].slowdown
 
     def race(self, form: Planes) -> race.Times:
@@ -39,6 +43,7 @@ class MetalProducts(Products):
             trial.linear(mx.zeros((tokens, 256), self.dtype), weights)
         is_sound = launches.is_decoded(form) and not any(kernel.problem for kernel in trial.kernels.values())
         times = race.run(trial, form) if is_sound else race.FAILED
+        mx.synchronize()  # or its matrices would still count against the model's room
         mx.clear_cache()
         race.remember(form, self.dtype, times)
         return times
@@ -54,6 +59,14 @@ class MetalProducts(Products):
 
     def per_head(self, x: mx.array, weight: Packed) -> mx.array:
         return self._product(Product(x, (weight,))) if _has_planes((weight,)) else super().per_head(x, weight)
+
+    def multiply(self, x: mx.array, weight: Packed, transpose: bool = True) -> mx.array:
+        """Planes come here only as small matrices under many rows, so they are decoded once, as `tiles` rounds them."""
+        if isinstance(weight.form, Planes):
+            codes, *scaling = (array.reshape(-1, array.shape[-1]) for array in weight.arrays)
+            rows = self.lookup(Packed(weight.form, codes, tuple(scaling)), mx.arange(len(codes), dtype=mx.uint32))
+            weight = Packed(DENSE, rows.astype(x.dtype).reshape(weight.shape), (), weight.factor)
+        return super().multiply(x, weight, transpose)
 
     def gather(self, x: mx.array, weights: Fused, rows: mx.array | None, experts: mx.array) -> mx.array:
         if not _has_planes(weights):

@@ -28,8 +28,10 @@ PROMPT = 512
 PRODUCTS = {1: 48, PROMPT: 2}
 """For each count of tokens, how many products are timed together: enough to outweigh the wait for the GPU."""
 ROUNDS = 5
-SECONDS = 0.5
-"""No round but the first starts later than this."""
+SECONDS = 0.15
+"""No round but the first starts later than this. A file has up to five types, which should take a second in all."""
+FAILURE_LASTS = 24 * 3600
+"""Seconds. The cause may have been a passing one, such as a GPU that another program reset."""
 
 
 class Times(NamedTuple):
@@ -46,6 +48,7 @@ class Times(NamedTuple):
 
 
 FAILED = Times(math.inf, math.inf, 1.0, 1.0)
+TIE = Times(1.0, 1.0, 1.0, 1.0)
 
 
 def run(products: Products, form: Planes) -> Times:
@@ -83,14 +86,25 @@ def _seconds(products: Products, matrices: list[Packed], tokens: int, count: int
 
 def recall(form: Planes, dtype: mx.Dtype) -> Times | None:
     with suppress(OSError, ValueError, TypeError):  # a damaged record is raced again
-        times = Times(*map(float, json.loads(_path(form, dtype).read_bytes())))
-        return times if all(seconds > 0 for seconds in times) else None
+        path = _path(form, dtype)
+        times = Times(*map(float, json.loads(path.read_bytes())))
+        has_lapsed = times == FAILED and time.time() - path.stat().st_mtime > FAILURE_LASTS
+        return times if all(seconds > 0 for seconds in times) and not has_lapsed else None
     return None
 
 
 def remember(form: Planes, dtype: mx.Dtype, times: Times) -> None:
     with suppress(OSError):  # with a full or read-only disk, the next start races again
         write_whole(_path(form, dtype), json.dumps(times).encode())
+
+
+def forget() -> set[str]:
+    """Every result. Returns the names of their types."""
+    paths = list((home() / "races").glob("*.json"))
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()
+    return {path.name.partition("-")[0] for path in paths}
 
 
 def _path(form: Planes, dtype: mx.Dtype) -> Path:

@@ -22,6 +22,6 @@ def try_products(products: MetalProducts) -> None:
 
 
 def races(dtype: mx.Dtype) -> dict[Planes, race.Times]:
-    """Afresh, for the common types and those that a model has had here. Loads then go by these times."""
-    products = MetalProducts(dtype)
-    return {form: products.race(form) for form in PLANES.values() if form in COMMON or race.recall(form, dtype)}
+    """Afresh, for the common types and those that a model has had here. In other dtypes, the next load races again."""
+    products, met = MetalProducts(dtype), race.forget()
+    return {form: products.race(form) for form in PLANES.values() if form in COMMON or form.name in met}

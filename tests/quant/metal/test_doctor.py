@@ -64,7 +64,8 @@ def test_a_rare_type_that_once_failed_is_tried_again(metal, monkeypatch, plant, 
     monkeypatch.setattr(devices, "uses_cpu_kernels", lambda: False)
     monkeypatch.setattr(devices, "uses_metal_kernels", lambda: True)
     monkeypatch.setattr(survey, "survey", lambda _: {})
-    race.remember(PLANES["IQ4_NL"], devices.choose_dtype(None), race.FAILED)
+    race.remember(PLANES["IQ4_NL"], mx.float32, race.FAILED)
     with plant("table[pair >> 16]", "table[0]"):
         assert ["IQ4_NL", "FAILED", "FAILED", "6-bit", "group", "64"] in report(capsys, 1)
     assert ["IQ4_NL", "0.100", "0.200", "3.000", "2.000", "6-bit", "group", "64"] in report(capsys, 0)
+    assert race.recall(PLANES["IQ4_NL"], mx.float32) is None

@@ -10,8 +10,12 @@ from support.blocks import Type, random_matrix
 
 import mlx_run
 from mlx_run.app.cli import run
+from mlx_run.app.library.installed import installed
+from mlx_run.archs.load.blueprint import fits_float16
 from mlx_run.archs.ops import devices
+from mlx_run.quant.files.checkpoint import open_checkpoint
 from mlx_run.quant.metal import race
+from mlx_run.quant.metal.products import MetalProducts
 from mlx_run.quant.planes import PLANES, Planes
 
 TYPES = {"token_embd": "Q6_K", "output": "Q6_K", "attn_q": "Q4_K", "attn_k": "Q4_K", "attn_v": "Q6_K"}
@@ -49,6 +53,12 @@ def test_the_logits_are_those_of_the_decoded_weights_and_no_twin_runs(no_fallbac
         np.testing.assert_allclose(logits, want[: len(logits)], atol=1e-4 * want.std())
 
 
+def test_replayed_steps_on_planes_give_the_same_reply(replaying, no_fallback, tmp_path):
+    model = mlx_run.load(write(tmp_path / "mixed.gguf"), "float32")
+    reply = model.generate(IDS[:1], max_tokens=4, temperature=0, ignore_eos=True, draft=False)
+    assert np.array(model.logits(IDS[:1] + reply.tokens[:-1])).argmax(-1).tolist() == reply.tokens
+
+
 @pytest.mark.parametrize(
     ("ratio", "forms"),
     [
@@ -65,3 +75,17 @@ def test_inspect_shows_the_outcome_of_the_race(monkeypatch, tmp_path, capsys, ra
     assert run(["inspect", str(write(tmp_path / "mixed.gguf")), "--dtype", "bfloat16", "--json"]) == 0
     types = json.loads(capsys.readouterr().out)["tensor_types"]
     assert {each["form"] for each in types if each["kind"] != "F32"} == forms
+
+
+def test_naming_listing_and_converting_never_race_and_the_list_follows_a_new_result(monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "uses_cpu_kernels", lambda: False)
+    monkeypatch.setattr(devices, "uses_metal_kernels", lambda: True)
+    monkeypatch.setattr(MetalProducts, "race", None)
+    path = str(write(tmp_path / "mixed.gguf"))
+    assert run(["alias", "mixed", path]) == run(["convert", path, str(tmp_path / "out")]) == 0
+    before = next(model for model in installed() if model.name == "mixed")
+    race.remember(
+        PLANES["Q3_K"], devices.choose_dtype(None, fits_float16(open_checkpoint(tmp_path / "mixed.gguf"))), race.FAILED
+    )
+    after = next(model for model in installed() if model.name == "mixed")
+    assert 0 < before.needed_bytes < after.needed_bytes

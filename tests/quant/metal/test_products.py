@@ -16,7 +16,7 @@ from mlx_run.quant.metal.kernel import variant_of
 from mlx_run.quant.metal.launches import Product
 from mlx_run.quant.metal.products import MetalProducts
 from mlx_run.quant.packed import Packed
-from mlx_run.quant.planes import PLANES
+from mlx_run.quant.planes import PLANES, Planes
 from mlx_run.quant.products import Products
 from mlx_run.quant.repack.filling import Repacker
 
@@ -77,6 +77,16 @@ def test_neighbours_in_mlxs_forms_join_without_a_concatenation(products, monkeyp
 def test_each_head_has_its_own_matrix(products, tokens):
     (stack, values), x = planes("Q3_K", 3, 18, 256), normal(tokens, 3, 256)
     assert_close(products.per_head(x, stack), np.einsum("thi,hoi->tho", wide(x), values), mx.float32)
+
+
+@pytest.mark.parametrize("transpose", [True, False])
+def test_some_heads_expand_a_latent_without_the_twin(products, monkeypatch, transpose):
+    stack, values = planes("Q6_K", 4, 18, 256)
+    x, heads = normal(1, 40, 256 if transpose else 18), replace(stack, factor=0.5)[1:3]
+    products.multiply(x, heads, transpose)  # the check uses the twin
+    monkeypatch.setattr(Planes, "decode", None)
+    want = wide(x) @ (values[1:3].swapaxes(1, 2) if transpose else values[1:3]) / 2
+    assert_close(products.multiply(x, heads, transpose), want, mx.float32)
 
 
 def test_a_few_tokens_and_their_experts(products):

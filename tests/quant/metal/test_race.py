@@ -1,12 +1,15 @@
 """The race's verdicts, on a clock that gives each product a set time."""
 
 import math
+import os
+import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import mlx.core as mx
 import pytest
 
-from mlx_run.quant.metal import race
+from mlx_run.quant.metal import kernel, race
 from mlx_run.quant.metal.products import MetalProducts
 from mlx_run.quant.metal.samples import random_weights
 from mlx_run.quant.planes import PLANES
@@ -32,7 +35,7 @@ def track(metal, monkeypatch):
 
     monkeypatch.setattr(MetalProducts, "linear", timed_linear)
     monkeypatch.setattr(mx, "eval", timed_eval)
-    monkeypatch.setattr(race, "time", SimpleNamespace(perf_counter=lambda: track.now))
+    monkeypatch.setattr(race, "time", SimpleNamespace(perf_counter=lambda: track.now, time=time.time))
     monkeypatch.setattr(race, "SIDE", 512)
     return track
 
@@ -47,10 +50,11 @@ def test_the_worse_of_a_token_and_a_prompt_decides(track, token, prompt, verdict
     assert slowdown() == pytest.approx(verdict)
 
 
-def test_a_slow_gpu_gets_fewer_rounds(track):
-    track.costs = {(0, 0): 0.04, (1, 0): 0.04, (0, 1): 0.002, (1, 1): 0.002}
+def test_five_types_take_about_a_second_at_the_speed_of_the_smallest_chip(track):
+    """By its 2 TFLOPS and 60 GB/s."""
+    track.costs = {(0, 0): 0.009, (1, 0): 0.009, (0, 1): 0.0003, (1, 1): 0.0003}
     slowdown()
-    assert track.now < 1
+    assert 5 * track.now < 1.2
 
 
 def test_the_verdict_lasts_until_the_chip_or_a_version_changes(track, monkeypatch):
@@ -86,6 +90,33 @@ def test_a_kernel_that_fails_its_check_loses_without_being_timed(track, plant, c
     assert "Metal kernel strips" in capsys.readouterr().err
     assert track.now == 0
     assert slowdown() == math.inf
+
+
+def test_a_failure_is_tried_again_the_next_day_and_a_time_is_not(track, home):
+    race.remember(Q6_K, mx.float32, race.FAILED)
+    (record,) = (home / "races").iterdir()
+    for cost in (1e-4, 5e-4):
+        track.costs[1, 1] = cost
+        os.utime(record, (0, time.time() - 25 * 3600))
+        assert slowdown() == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "[malloc] Unable to allocate 65536 bytes.",
+        "[METAL] Command buffer execution failed: Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory).",  # noqa: E501
+    ],
+)
+def test_a_lack_of_memory_is_not_held_against_the_kernel(track, monkeypatch, message):
+    products, x = MetalProducts(mx.float32), mx.ones((1, 256))
+    weights = (random_weights(Q6_K, (8, 256), mx.float32),)
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
+        patch.setattr(kernel, "run", Mock(side_effect=RuntimeError(message)))
+        products.linear(x, weights)
+    products.linear(x, weights)
+    assert products.kernels["vectors"].passed
+    assert slowdown() == pytest.approx(1)
 
 
 def test_a_failure_after_the_race_is_mended_now_and_avoided_at_the_next_start(track, plant, capsys):
