@@ -80,15 +80,12 @@ def load(
         engine = Engine(leader, memory.Budget(*sizes, leader.headroom, force), source)
     else:
 
-        def build(each: AnyBlueprint, progress: Progress = silent) -> Network:
-            return (
-                each.build(progress, predictor=True) if head and isinstance(each, Blueprint) else each.build(progress)
-            )
-
         def widened() -> Network:
-            return build(replace(blueprint, ops=choose_ops("bfloat16")))
+            room = memory.headroom()  # bfloat16's kernels have races of their own, which may choose wider forms
+            wide = fitted(replace(blueprint, ops=choose_ops("bfloat16")), room, context)
+            return _build(wide, head_bytes(wide, room, context) > 0, silent)
 
-        network = build(blueprint, progress)
+        network = _build(blueprint, head > 0, progress)
         may_widen = dtype is None and network.ops.activation_dtype == mx.float16
         engine = Engine(network, _budget(blueprint, force), source, widened if may_widen else None)
     weight_bytes = blueprint.weight_bytes + head + (small.weight_bytes if small else 0)
@@ -98,6 +95,12 @@ def load(
 def load_tokenizer(ref: Ref = None) -> Tokenizer:
     """A model's tokenizer. Of a repository with safetensors, no weights are fetched."""
     return tokenizer_for(resolve(ref, weights=False).open())
+
+
+def _build(blueprint: AnyBlueprint, with_head: bool, progress: Progress) -> Network:
+    if isinstance(blueprint, Blueprint):
+        return blueprint.build(progress, predictor=with_head)
+    return blueprint.build(progress)
 
 
 def _budget(blueprint: AnyBlueprint, force: bool) -> memory.Budget:

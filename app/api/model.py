@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_run.app.engine.forks import chat_forks
+from mlx_run.app.engine.forks import Encode, chat_forks
 from mlx_run.app.engine.job import Job
 from mlx_run.app.engine.prefixes import Fork
 from mlx_run.app.engine.sampling import Sampler
@@ -70,7 +70,7 @@ class Model:
         """Also takes the fields of `ChatOptions`."""
         asked, options = ChatOptions.split(options)
         chosen, dropped = self.defaults.merged(**options), 0
-        encode = partial(self.tokenizer.encode_chat, limit=self.context_length, **asked)
+        encode: Encode = partial(self.tokenizer.encode_chat, limit=self.context_length, **asked)
         if drop_old_turns:
             room = max(1, min(chosen.max_tokens or REPLY_ROOM, REPLY_ROOM, self.context_length // 4))
             ids, dropped = fit_chat(encode, messages, self.context_length - room)

@@ -164,7 +164,9 @@ class Engine:
     def _runner(self) -> _Runner:
         if self._loaded is None:
             assert self._widened
-            gc.collect()  # there may not be room for both
+            # There may not be room for both, and a pass that ran ahead holds the old weights until it ends.
+            gc.collect()
+            mx.synchronize()
             clear_cache()
             self._loaded, self._widened = _Runner(self._widened(), self._budget, self._draft_model), None
         return self._loaded

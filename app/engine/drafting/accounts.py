@@ -36,7 +36,7 @@ class PassCosts:
     """How long this model takes on this machine to check guesses."""
 
     def __init__(self, replies: int) -> None:
-        self.extra = [0.1 * length / replies**0.5 for length in range(MAX_DRAFTED + 1)]
+        self.extra: list[float] = [0.1 * length / replies**0.5 for length in range(MAX_DRAFTED + 1)]
         """What so many guesses add to a pass."""
         self._replies, self._longest_known = replies, 0
         self._measures: dict[int, Measure] = {}

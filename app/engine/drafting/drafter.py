@@ -33,7 +33,8 @@ class Books:
     """All that has been measured with a certain number of replies running."""
 
     def __init__(self, sources: Sequence[Source], replies: int) -> None:
-        self.costs, self.accounts = PassCosts(replies), {source: Account(source.cost / replies) for source in sources}
+        self.costs = PassCosts(replies)
+        self.accounts = {source: Account(source.cost / replies) for source in sources}
 
 
 class Drafter:
@@ -41,7 +42,8 @@ class Drafter:
         self._sources = sources
         self._shelf = {replies: Books(sources, replies) for replies in range(1, MOST_REPLIES + 1)}
         self._jobs: set[Job] = set()
-        self._books, self._is_timed = self._shelf[1], True
+        self._books: Books = self._shelf[1]
+        self._is_timed = True
         self._out_of_memory: set[tuple[Source, Job]] = set()
 
     def choose(self, running: Running, is_timed: bool) -> Proposal | None:
@@ -165,8 +167,8 @@ class Drafter:
     def _settle_drafts(self, proposal: Proposal, given: Mapping[Job, int], seconds: float) -> float:
         costs, account, drafts = self._books.costs, self._books.accounts[proposal.source], proposal.drafts
         for draft in drafts:  # a guess that was not checked is judged too, if those before it held
-            tokens = draft.job.tokens[len(draft.job.tokens) - given[draft.job] :]
-            for guess, token, *kinds in zip(draft.guesses, tokens, draft.kinds, draft.outlook, strict=False):
+            new = draft.job.tokens[len(draft.job.tokens) - given[draft.job] :]
+            for guess, token, *kinds in zip(draft.guesses, new, draft.kinds, draft.outlook, strict=False):
                 for kind in set(kinds):
                     account.learn(kind, guess == token)
         guessed, checked = sum(len(draft.guesses) for draft in drafts), sum(draft.length for draft in drafts)
