@@ -78,7 +78,7 @@ class Rotary:
         if (growth := self.rope.query_growth) and (places := positions(segments)).max() >= growth[1]:
             of_queries = 1 + growth[0] * np.log1p(places // growth[1])
             gains = mx.array(np.stack([of_queries, np.ones(len(places))], 1).repeat(self.heads, 1), mx.float32)
-        return tuple(each.rotation(*waves[2 * i : 2 * i + 2], gains) for i, each in enumerate(self.pairings))
+        return tuple(each.rotation(waves[2 * i], waves[2 * i + 1], gains) for i, each in enumerate(self.pairings))
 
     def _waves(self, length_class: int, start: int, count: int) -> list[NDArray[Any]]:
         """Decoding takes rows of a table: NumPy's dozen calls would be an eighth of a step's time on the host."""

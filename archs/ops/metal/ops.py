@@ -99,7 +99,8 @@ def _convolve(kernel: Kernel[Run], x: mx.array, history: mx.array, *convolution:
 
 
 def _delta(kernel: Kernel[Run], u: mx.array, x: mx.array, state: mx.array, rule: dict[str, Any]) -> Run:
-    return kernel(u, x, state, DeltaRule(**rule | {"norm": Norm(**rule["norm"])}))
+    rule = rule | {"norm": Norm(**rule["norm"])}
+    return kernel(u, x, state, DeltaRule(**rule))
 
 
 def _rotate_joined(
