@@ -56,8 +56,9 @@ async def complete(client, body, *, chunks=None):
 
 
 async def http_rate(client, seeds, tokens, *, stream=True):
+    common = {"stream": stream, "seed": None}  # on a Mac, seeded replies share no pass
     start = time.perf_counter()
-    await asyncio.gather(*(complete(client, {**story(seed, tokens), "stream": stream}) for seed in seeds))
+    await asyncio.gather(*(complete(client, {**story(seed, tokens), **common}) for seed in seeds))
     return len(seeds) * tokens / (time.perf_counter() - start)
 
 

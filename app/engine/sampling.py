@@ -193,10 +193,16 @@ def _races(ops: Ops, logits: mx.array, replies: Sequence[Rows]) -> list[tuple[Ar
         if filters.temperature:
             if filters.top_k or filters.top_p < 1:
                 scores, ids = map(xp.asarray, ops.largest(mx.asarray(scores), filters.top_k or scores.shape[-1]))
+            scores = _filtered(xp, scores, filters)
+            if not ops.lazy and not filters.top_k:  # few are left, and the host can skip the rest
+                is_left = (scores > -np.inf).any(axis=0)
+                is_left[0] = True  # logits that are not finite leave none
+                ids = np.tile(np.arange(len(is_left), dtype=np.uint32), (len(scores), 1)) if ids is None else ids
+                scores, ids = scores[:, is_left], ids[:, is_left]
             keys = np.array([key for each in members for key in each.sampler.keys(each.places)], np.uint32)
             tokens = xp.arange(scores.shape[-1], dtype=xp.uint32) if ids is None else ids
             noise = (_fused_gumbel if ops.lazy else _gumbel)(tokens, xp.asarray(keys[:, :1]), xp.asarray(keys[:, 1:]))
-            scores = _filtered(xp, scores, filters) + noise
+            scores = scores + noise
         races.append((scores, ids))
     return races
 

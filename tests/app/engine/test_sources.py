@@ -67,6 +67,15 @@ def test_drafts_keep_to_a_schema(pair):
     assert reply.stats.drafted_tokens >= 20
 
 
+def test_drafts_keep_to_a_strict_tool(pair):
+    parameters = {"type": "object", "properties": {"colours": SCHEMA}, "required": ["colours"]}
+    tools = [{"type": "function", "function": {"name": "paint", "strict": True, "parameters": parameters}}]
+    model, options = pair(), {"tools": tools, "tool_choice": "required", "seed": 1, "max_tokens": 60}
+    drafted, plain = (model.chat([{"role": "user", "content": "Go"}], draft=on, **options) for on in (True, False))
+    assert drafted.tokens == plain.tokens
+    assert drafted.stats.drafted_tokens >= 10
+
+
 @pytest.mark.parametrize("settings", [{"vocab_size": 288}, {"max_position_embeddings": 20}])
 def test_a_draft_model_may_pad_its_vocabulary_or_have_a_shorter_context(pair, prompt, settings):
     model = pair(**settings)
