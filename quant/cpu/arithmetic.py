@@ -8,6 +8,7 @@ few spans. The units that have the same lane in a section's spans are a chain, w
 each times the scale of its activations, are then added in turn.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
@@ -117,7 +118,7 @@ class ByteArithmetic(Arithmetic):
     def encode(self, x: list[Value]) -> list[Value]:
         layout, codes = self.layout, [nearest(each) for each in x]
         size = layout.unit // layout.parts
-        sums = [reduce(Value.__add__, codes[start : start + size]) for start in range(0, layout.unit, size)]
+        sums = [reduce(operator.add, codes[start : start + size]) for start in range(0, layout.unit, size)]
         tail = [each.to(F32) if layout.has_biases else each * -layout.offset for each in sums]
         return [*self._words([codes[index].view(U32) for index in layout.order]), *(each.view(U32) for each in tail)]
 
@@ -200,7 +201,7 @@ def _packed(numbers: list[Value], count: int) -> list[Value]:
     """The low bits of `count` numbers in each word."""
     bits = 32 // count
     placed = [(number & (2**bits - 1)) << (i % count * bits) for i, number in enumerate(numbers)]
-    return [reduce(Value.__or__, placed[start : start + count]) for start in range(0, len(placed), count)]
+    return [reduce(operator.or_, placed[start : start + count]) for start in range(0, len(placed), count)]
 
 
 @cache

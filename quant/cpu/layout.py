@@ -120,7 +120,7 @@ class Layout:
             low = words[index] >> shift
             return spread(low | (words[index + 1] << (32 - shift)) if shift + 4 * bits > 32 else low, bits)
         word, place = divmod(step, 8 // bits)
-        return (words[word] >> (place * bits)) & ((2**bits - 1) * EACH_BYTE)
+        return (words[word] >> (place * bits)) & (((1 << bits) - 1) * EACH_BYTE)
 
     def scaling(self, arrays: list[Pointer]) -> list[Value]:
         """The scale of each part, and then any biases."""

@@ -45,7 +45,7 @@ def words_at(array: Pointer, starts: list[int]) -> list[Value]:
 
 def field(words: Value, bits: int, shifts: list[int], place: int) -> Value:
     """So many bits of each byte, which lie at a shift that depends on the lane, moved to `place`."""
-    mask = (2**bits - 1 << place) * EACH_BYTE
+    mask = ((1 << bits) - 1 << place) * EACH_BYTE
     if place and target().has_avx512:
         return call("llvm.fshr", words.type, words, words, U32.of((shift - place) % 32 for shift in shifts)) & mask
     if bits == 1 and target().has("avx2"):  # the bit is wanted where the byte is not zero; the highest negates it
@@ -60,7 +60,7 @@ def spread(four: Value, bits: int) -> Value:
     if target().has_avx512 and target().has("avx512vbmi"):
         offsets = U8.of([lane % 2 * 32 + byte * bits for lane in range(four.lanes) for byte in range(4)])
         return (call(x86("pmultishift.qb"), offsets.type, offsets, four.view(U8)) & ((1 << bits) - 1)).view(U32)
-    low, high, one = four.view(U16), (four << (16 - 2 * bits)).view(U16), (2**bits - 1) * 0x10001
+    low, high, one = four.view(U16), (four << (16 - 2 * bits)).view(U16), ((1 << bits) - 1) * 0x10001
     twos = low.pick((lane + lane % 2 * low.lanes for lane in range(low.lanes)), high).view(U32)
     return (twos & one) | ((twos << (8 - bits)) & (one << 8))
 

@@ -70,18 +70,25 @@ def join_fp8(tensors: dict[str, Tensor], settings: Any) -> dict[str, Tensor]:
             continue
         for unused in ("activation_scale", "input_scale"):  # for rounding activations to e4m3 too
             joined.pop(name.removesuffix(".weight") + ("." if name.endswith(".weight") else "_") + unused, None)
-        *stack, rows, columns = codes.shape
-        stated = settings.get("weight_block_size") if isinstance(settings, dict) else None
-        is_tile = isinstance(stated, list) and len(stated) == 2 and all(type(n) is int and n > 0 for n in stated)
-        tiles = [*([stated] if is_tile else []), (128, 128), (1, columns), (rows, columns)]
-        shapes = {
-            (*stack, -(-rows // max(high, 1)), -(-columns // max(wide, 1))): (high, wide) for high, wide in tiles[::-1]
-        }
-        tile = (rows, columns) if math.prod(scales.shape) in (1, math.prod(stack)) else shapes.get(scales.shape)
+        tile = _fp8_tile(
+            codes.shape, scales.shape, settings.get("weight_block_size") if isinstance(settings, dict) else None
+        )
         if tile is None or scales.type.form is None or codes.type.size != 1:
             raise ModelFileError(f"The scales of {name!r} do not fit it; download the model again.")
         joined[name] = Fp8Tensor(FP8, codes.shape, codes, scales, tile)
     return joined
+
+
+def _fp8_tile(shape: tuple[int, ...], scales: tuple[int, ...], stated: Any) -> tuple[int, int] | None:
+    """The rows and columns that share a scale."""
+    *stack, rows, columns = shape
+    if math.prod(scales) in (1, math.prod(stack)):
+        return rows, columns
+    is_stated = isinstance(stated, list) and len(stated) == 2 and all(type(n) is int and n > 0 for n in stated)
+    for height, width in (stated if is_stated else (128, 128), (1, max(columns, 1))):
+        if scales == (*stack, -(-rows // height), -(-columns // width)):
+            return height, width
+    return None
 
 
 def join_quantised(tensors: dict[str, Tensor], settings: dict[str, Any]) -> dict[str, Tensor]:

@@ -61,7 +61,7 @@ def stream(codes: Array, bits: int) -> Array:
         half = words.itemsize * 8
         pairs = words.view(f"u{half // 4}")
         if 2 * filled == half:
-            return (pairs | pairs >> filled).astype(np.uint8).reshape(1, -1)
+            return np.asarray(pairs | pairs >> filled).astype(np.uint8).reshape(1, -1)
         words, filled = (pairs & 2**half - 1) | (pairs >> half << filled), 2 * filled
     return words.view(np.uint8).reshape(-1, words.itemsize)[:, : filled // 8]
 

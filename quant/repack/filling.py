@@ -158,7 +158,7 @@ class Repacker(Planner):
                 arrays = q3_k.as_nvfp4(exact.arrays, lift)
             else:
                 arrays = packed.form.encode(exact.codes if form == DENSE else form.decode(exact.arrays), dtype)
-            mx.async_eval(arrays)
+            mx.async_eval(arrays)  # type: ignore[no-untyped-call]
             return arrays
 
         ahead = started(slices[0][1])

@@ -19,7 +19,7 @@ def _grid(name: str) -> Array:
 
     source = getattr(gguf.quants, name)
     source.init_grid()
-    ranks = np.searchsorted(source.grid_map, source.grid[0, 0]).astype(np.uint8)
+    ranks: Array = np.searchsorted(source.grid_map, source.grid[0, 0]).astype(np.uint8)
     return ranks.view(f"u{ranks.shape[1]}").ravel()
 
 
@@ -34,7 +34,7 @@ def _sign_words(bit: int, with_parity: bool) -> Array:
 
 def _codes(name: str, indices: Array, signs: Array, with_parity: bool = False) -> Array:
     sign_words = _sign_words(3 if name.startswith("IQ3") else 2, with_parity)
-    return _grid(name).take(indices).view(np.uint64) | sign_words.take(signs)  # type: ignore[no-any-return]
+    return _grid(name).take(indices).view(np.uint64) | sign_words.take(signs)
 
 
 def _split(words: Array, bits: int) -> Array:

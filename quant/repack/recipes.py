@@ -24,7 +24,7 @@ def _k_scales(blocks: Array) -> Array:
         join(word & 0x3F3F3F3F, (low & 0x0F0F0F0F) | (word >> 2 & 0x30303030))
         for word, low in ((scales, rest), (minimums, rest >> 4))
     )
-    return scales | minimums.astype(np.uint16) << 8  # type: ignore[no-any-return]
+    return scales | minimums.astype(np.uint16) << 8
 
 
 def _six_bit_scales(low: Array, low_run: int, high: Array, high_run: int) -> Array:
@@ -63,7 +63,7 @@ def _nibbles(blocks: Array, start: int, run: int = 16) -> Array:
 
 def _five_bits(blocks: Array, start: int) -> Array:
     high = np.unpackbits(column(blocks, start, 4), bitorder="little").reshape(len(blocks), -1)
-    return _nibbles(blocks, start + 4) | high * 16  # type: ignore[no-any-return]
+    return _nibbles(blocks, start + 4) | high * 16
 
 
 def _centred(blocks: Array, codes: Array, zero: int) -> tuple[Array, Array, Array]:

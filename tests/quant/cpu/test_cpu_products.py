@@ -12,8 +12,9 @@ from mlx_run.quant.forms import AFFINE_BITS, DENSE, MXFP4, MXFP8, NVFP4, Affine
 from mlx_run.quant.planes import PLANES
 
 # The kernels treat an affine form's bits and its group apart, so not every pair is compiled.
+# IQ2_S and IQ1_S differ from their neighbours in the table only in how files store them, or in the group.
 AFFINE = [Affine(bits, group) for bits, group in zip(AFFINE_BITS, (128, 64, 32, 32, 128, 64), strict=True)]
-ALL_FORMS = (DENSE, NVFP4, MXFP4, MXFP8, *AFFINE, *PLANES.values())
+ALL_FORMS = (DENSE, NVFP4, MXFP4, MXFP8, *AFFINE, *(PLANES[name] for name in PLANES if name not in ("IQ2_S", "IQ1_S")))
 Q3_K, Q4_K, Q6_K, IQ4_XS = (PLANES[name] for name in ("Q3_K", "Q4_K", "Q6_K", "IQ4_XS"))
 Q4, Q5, Q8 = Affine(4, 32), Affine(5, 32), Affine(8, 64)
 ROUNDED = 0.012  # int8 activations: a step is 1/127 of the largest of up to 256
