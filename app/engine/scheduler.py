@@ -20,8 +20,9 @@ from mlx_run.app.engine.prefixes import PrefixCache, Reading
 from mlx_run.app.engine.sampling import Picks
 from mlx_run.app.system import memory
 from mlx_run.archs.network import MAX_DRAFT, Network, Segment
-from mlx_run.errors import Error, NumericalError
+from mlx_run.errors import Error, MemoryLimitError, NumericalError
 from mlx_run.quant.buffers import clear_cache
+from mlx_run.quant.metal.kernel import lacks_memory
 
 PREFILL_CHUNK = 512
 GPU_PREFILL_CHUNK = 1024
@@ -96,6 +97,9 @@ class Engine:
                 if self._jobs:
                     self._advance()
             except BaseException as error:
+                if isinstance(error, Exception) and lacks_memory(error):
+                    error = MemoryLimitError("Memory ran out: close other programs, or choose a smaller model.")
+                    self.forget()
                 # A pass that broke off leaves its caches half written.
                 for job in self._jobs:
                     job.end(*((None, error) if isinstance(error, Exception) else ("cancelled", None)))

@@ -10,6 +10,7 @@ from mlx.utils import tree_flatten
 from support.tiny import COMMON, FAMILY_NAMES, finish_gguf, gguf_writer, wanted_tensors, write_tiny
 
 import mlx_run
+from mlx_run.app.engine.passes import Pass
 from mlx_run.app.library.summary import summarise
 from mlx_run.app.system import memory
 from mlx_run.archs.ops.plain import Ops
@@ -96,3 +97,16 @@ def test_a_head_is_loaded_only_if_it_fits(mac, tmp_path):
     assert mlx_run.load(path)._engine.network.predictor
     mac.working_set = summarise(path).needed_bytes
     assert not mlx_run.load(path)._engine.network.predictor
+
+
+def test_a_gpu_that_runs_out_ends_the_reply_with_one_line_and_frees_the_kept_caches(monkeypatch, tmp_path):
+    def fail(_):
+        raise RuntimeError("[METAL] Command buffer execution failed: Insufficient Memory (00000008).")
+
+    model, options = mlx_run.load(write_tiny(tmp_path)), {"max_tokens": 3, "temperature": 0}
+    want = model.generate([7, 8, 9], **options).tokens
+    with monkeypatch.context() as patch, pytest.raises(MemoryLimitError, match="Memory ran out"):
+        patch.setattr(Pass, "deliver", fail)
+        model.generate([20, 21], **options)
+    assert model._engine.cache_bytes == 0
+    assert model.generate([7, 8, 9], **options).tokens == want
