@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -13,7 +14,7 @@ from mlx_run.quant.files.checkpoint import Checkpoint
 from mlx_run.quant.files.matrices import Matrix
 from mlx_run.quant.files.stored_types import StoredType
 from mlx_run.quant.forms import DENSE, NVFP4, Affine, Form
-from mlx_run.quant.repack.filling import Planner, Repacker
+from mlx_run.quant.repack.filling import SLICE_WEIGHTS, Planner, Repacker
 
 # mlx-lm has no place for the factor that goes with Q3_K's codes. Five bits cost 4% in perplexity.
 WIDER_THAN_Q3_K = Affine(6, 64)
@@ -65,18 +66,15 @@ class Parameters:
             f"next wider form, {WIDER_THAN_Q3_K}. In mlx-run the GGUF file itself needs less memory."
         )
 
-    @property
-    def made_bytes(self) -> int:
-        return self._repacker.nbytes
-
-    def arrays(self, parameter: Parameter) -> list[mx.array]:
-        arrays = self._repacker.make(parameter.matrix, parameter.form, parameter.dtype).arrays
-        if (order := parameter.layout.column_blocks) is not None:  # whole groups move, so no weight changes
-            arrays = [
-                mx.contiguous(each.reshape(len(each), len(order), -1)[:, mx.array(np.asarray(order))])
-                for each in arrays
-            ]
-        return arrays
+    def slices(self, parameter: Parameter) -> Iterator[list[mx.array]]:
+        """Consecutive rows of each of its arrays."""
+        for _, run in parameter.matrix.chunks(SLICE_WEIGHTS):
+            rows = Matrix((len(run.rows), parameter.matrix.shape[-1]), ((run,),))
+            arrays = self._repacker.make(rows, parameter.form, parameter.dtype).arrays
+            if (order := parameter.layout.column_blocks) is not None:  # whole groups move, so no weight changes
+                blocks = (each.reshape(len(each), len(order), -1) for each in arrays)
+                arrays = [mx.contiguous(each[:, mx.array(np.asarray(order))]) for each in blocks]
+            yield arrays
 
     def _parameter(self, name: str, matrix: Matrix) -> Parameter:
         ops, layout = self._blueprint.ops, self._blueprint.ledger.layouts.get(matrix, Layout())

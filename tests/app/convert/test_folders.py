@@ -17,7 +17,7 @@ from safetensors import safe_open
 from support import tiny
 
 import mlx_run
-from mlx_run.app.convert import shards
+from mlx_run.app.convert import parameters, shards
 from mlx_run.app.convert.conversion import convert
 
 WIDE = tiny.COMMON | {"model_type": "llama", "hidden_size": 256, "intermediate_size": 256}
@@ -137,6 +137,24 @@ def test_one_type_throughout_so_that_mlx_lm_stays_in_sixteen_bits(tmp_path, dtyp
     wider = [name for name, array in arrays_in(out).items() if array.dtype not in (wanted, mx.uint32)]
     assert wider == ["model.layers.1.mlp.gate.e_score_correction_bias"]
     assert mlx_lm.load(str(out))[0](mx.array([[7, 8]])).dtype == wanted
+
+
+@pytest.mark.parametrize("name", ["qwen35moe", "gptoss"])
+def test_slices_make_the_same_folder(tmp_path, monkeypatch, name):
+    source = llama_cpp(name).write(tmp_path / "in.gguf", in_type("Q4_1"))
+    convert(source, tmp_path / "whole")
+    monkeypatch.setattr(parameters, "SLICE_WEIGHTS", 1500)
+    convert(source, tmp_path / "sliced")
+    assert len({(tmp_path / each / "model.safetensors").read_bytes() for each in ("whole", "sliced")}) == 1
+
+
+def test_memory_holds_a_slice_and_never_a_whole_tensor(tmp_path, monkeypatch):
+    source, embedding_bytes = tiny.write_tiny(tmp_path / "in", vocab_size=65536, hidden_size=64), 65536 * 64 * 2
+    monkeypatch.setattr(parameters, "SLICE_WEIGHTS", 1 << 17)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    convert(source, tmp_path / "out")
+    assert mx.get_peak_memory() - before < embedding_bytes / 4
 
 
 def test_shards(tmp_path, monkeypatch):
