@@ -29,7 +29,8 @@ NORMS = (
     Name("post_attention_layernorm", "post_attention_norm"),
     Name("post_feedforward_layernorm", "post_ffw_norm"),
 )
-LAYERS_OF_27B, STRETCHED_CONTEXT, STRETCH = 62, 131072, 8.0
+LAYERS_OF_4B, LAYERS_OF_12B, LAYERS_OF_27B = 34, 48, 62
+STRETCHED_CONTEXT, STRETCH = 131072, 8.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,8 @@ class GemmaSettings(RotaryConfig):
     final_logit_softcapping: float | None = setting("final_logit_softcapping", None)
     attention_bias: bool = setting(default=False, only=(False,))
     tie_word_embeddings: bool = True
+    suppress_tokens: tuple[int, ...] | None = setting(default=None, least=0)
+    """Gemma 4 12B would otherwise write the ends of images and sounds into its text."""
 
     @property
     def slides(self) -> list[bool]:
@@ -74,6 +77,7 @@ class GemmaSettings(RotaryConfig):
     @classmethod
     def from_gguf(cls, checkpoint: Checkpoint) -> Values:
         values = super().from_gguf(checkpoint) | {"partial_rotary_factor": 1.0}
+        values["suppress_tokens"] = checkpoint.metadata.get("tokenizer.ggml.suppress_tokens")
         if slides := gguf_list(checkpoint, "attention.sliding_window_pattern"):
             values["layer_types"] = ["sliding_attention" if each else "full_attention" for each in slides]
         else:
@@ -95,7 +99,9 @@ class Settings(GemmaSettings):
         values["query_pre_attn_scalar"] = values["head_dim"]
         if number("block_count") == LAYERS_OF_27B:
             values["query_pre_attn_scalar"] = number("embedding_length") // (number("attention.head_count") or 1)
-        if gguf_value(checkpoint, "rope.scaling.type") is None and number("context_length") >= STRETCHED_CONTEXT:
+        is_large = number("block_count") in (LAYERS_OF_4B, LAYERS_OF_12B, LAYERS_OF_27B)  # some state a short context
+        is_stretched = is_large or number("context_length") >= STRETCHED_CONTEXT
+        if is_stretched and gguf_value(checkpoint, "rope.scaling.type") is None:
             values["rope_scaling"] = values["rope_scaling"] or {"type": "linear", "factor": STRETCH}
         for name, layers in {"rope_theta": "global", "rope_local_base_freq": "local"}.items():
             values[name] = number(f"rope.{layers}.freq_base", float) or values[name]
@@ -146,4 +152,5 @@ def geglu(binder: Binder, config: GemmaSettings, width: int) -> Mlp:
 def decoder(binder: Binder, config: GemmaSettings, layers: list[Layer], norm: Norms) -> Decoder:
     final_norm = norm(binder, assembly.FINAL_NORM)
     plain = assembly.decoder(binder, config, layers, final_norm, embedding_scale=config.hidden_size**0.5)
-    return replace(plain, logit_cap=config.final_logit_softcapping)
+    capped = replace(plain, logit_cap=config.final_logit_softcapping)
+    return assembly.without_tokens(capped, config.suppress_tokens) if config.suppress_tokens else capped

@@ -38,6 +38,7 @@ class Settings(gemma3.GemmaSettings):
     global_head_dim: int = setting("attention.key_length", 512, most=MAX_HEAD_SIZE)
     num_global_key_value_heads: int | None = setting(default=None, most=MAX_HEADS)
     attention_k_eq_v: bool = False
+    use_bidirectional_attention: str = setting(default="vision", only=("vision",))
     num_kv_shared_layers: int = setting("attention.shared_kv_layers", 0, least=0, most=MAX_LAYERS)
     hidden_size_per_layer_input: int = setting("embedding_length_per_layer_input", 0, least=0)
     enable_moe_block: bool = False

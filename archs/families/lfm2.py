@@ -30,7 +30,6 @@ class Settings(RotaryConfig):
     layer_types: tuple[str, ...] | None = setting(default=None, only=("full_attention", "conv"))
     full_attn_idxs: tuple[int, ...] | None = setting(default=None, least=0)
     conv_L_cache: int = setting("shortconv.l_cache", 3, least=2, most=16)
-    conv_bias: bool = setting(default=False, only=(False,))
     norm_eps: float = setting("attention.layer_norm_rms_epsilon", 1e-5)
     rope_theta: float = setting("rope.freq_base", 1e6, alias="theta")
     tie_word_embeddings: bool = setting(default=True, alias="tie_embedding")

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-import mlx.core as mx
 import numpy as np
 
 from mlx_run.archs.decoder import Decoder
@@ -89,9 +88,8 @@ def build(config: Settings, binder: Binder) -> Decoder:
         embedding_scale=config.mup_embedding_multiplier if config.mup_embedding_multiplier > 0 else 1.0,
         logit_divisor=config.mup_width_multiplier or 1.0,
     )
-    ids = np.arange(config.vocab_size)
-    dummies = np.where((ids >= FIRST_SPECIAL_TOKEN) & ~np.isin(ids, TRAINED_SPECIAL_TOKENS), -np.inf, 0)
-    return replace(decoder, head=replace(decoder.head, bias=mx.array(dummies, binder.ops.activation_dtype)))
+    dummies = [token for token in range(FIRST_SPECIAL_TOKEN, config.vocab_size) if token not in TRAINED_SPECIAL_TOKENS]
+    return assembly.without_tokens(decoder, dummies)
 
 
 def _spec(config: Settings, index: int) -> AttentionSpec:

@@ -19,7 +19,7 @@ class State(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def bytes_for(self, length: int) -> int:
+    def bytes_for(self, length: int, drafting: bool = False) -> int:
         """What it holds while a sequence of this length is decoded."""
 
     def growth(self, start: int, count: int, expected: int) -> int | None:

@@ -27,7 +27,7 @@ class Keys(LayerCache):
     def nbytes(self) -> int:
         return self._capacity * self._position_bytes
 
-    def bytes_for(self, length: int) -> int:
+    def bytes_for(self, length: int, drafting: bool = False) -> int:
         return min(_rounded(length), self._most) * self._position_bytes
 
     def arrays(self) -> object:

@@ -101,8 +101,8 @@ class Recurrence:
     def nbytes(self) -> int:
         return self._size * (bool(self._held) + len(self._drafts))
 
-    def bytes_for(self, length: int) -> int:
-        return self._size
+    def bytes_for(self, length: int, drafting: bool = False) -> int:
+        return self._size * (1 + drafting)
 
     def arrays(self) -> Held:
         return self._held

@@ -116,3 +116,9 @@ def decoder(
     head = replace(head, factor=head.factor / logit_divisor)
     sizes = (config.vocab_size, config.context_length)
     return Decoder(binder.ops, *sizes, embedding, layers, norm, Linear((head,), bias))
+
+
+def without_tokens(decoder: Decoder, tokens: Sequence[int]) -> Decoder:
+    """Of a decoder whose head has no bias."""
+    bias = np.where(np.isin(np.arange(decoder.vocab_size), tokens), -np.inf, 0)
+    return replace(decoder, head=replace(decoder.head, bias=mx.array(bias, decoder.ops.activation_dtype)))

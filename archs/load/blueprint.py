@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from importlib import import_module
 
 from mlx_run.archs.decoder import Decoder
+from mlx_run.archs.layers.layer import Mixer
 from mlx_run.archs.load import derived
 from mlx_run.archs.load.binder import Binder, Ledger
 from mlx_run.archs.load.mlx_lm_adapter import MlxLmBlueprint
@@ -37,8 +37,7 @@ class Blueprint:
 
     def __post_init__(self) -> None:
         self.checkpoint = text_model(self.checkpoint)
-        self._module = import_module(f"mlx_run.archs.families.{self.family.module}")
-        self.config: Config = self._module.Settings.read(self.checkpoint)
+        self.config: Config = self.family.code.Settings.read(self.checkpoint)
         self.ledger = Ledger()
         parts = (None, *range(self.config.num_hidden_layers))
         self._planners = {part: Planner(self.ops, self.quantize, self.compact) for part in parts}
@@ -79,13 +78,15 @@ class Blueprint:
         return self._head_planner.nbytes if self.draft_head else 0
 
     def layer_cache_bytes(self, length: int) -> list[int]:
-        mixers = (layer.mixer for layer in self._outline.layers)
-        return [mixer.new_state(self.ops).bytes_for(length) if mixer.owner is mixer else 0 for mixer in mixers]
+        return [self._state_bytes(layer.mixer, length) for layer in self._outline.layers]
 
     def cache_bytes(self, length: int, predictor: bool = False) -> int:
         head = self._outline.draft_head if predictor and self.draft_head else None
-        of_head = head.layer.mixer.new_state(self.ops).bytes_for(length) if head else 0
-        return sum(self.layer_cache_bytes(length)) + of_head
+        return sum(self.layer_cache_bytes(length)) + (self._state_bytes(head.layer.mixer, length) if head else 0)
+
+    def _state_bytes(self, mixer: Mixer, length: int) -> int:
+        """With drafts, as by default."""
+        return mixer.new_state(self.ops).bytes_for(length, drafting=True) if mixer.owner is mixer else 0
 
     @property
     def position_bytes(self) -> int:
@@ -116,7 +117,7 @@ class Blueprint:
         return decoder
 
     def _assemble(self, planner_for: Callable[[int | None], Planner], ledger: Ledger) -> Decoder:
-        decoder: Decoder = self._module.build(self.config, Binder(self.checkpoint, self.ops, planner_for, ledger))
+        decoder: Decoder = self.family.code.build(self.config, Binder(self.checkpoint, self.ops, planner_for, ledger))
         return decoder
 
 
@@ -133,7 +134,9 @@ def plan(
         )
     if (family := find_family(checkpoint)) is None:
         return MlxLmBlueprint(checkpoint, ops, quantize)
-    if not checkpoint.is_gguf and (method := _other_quantisation(checkpoint)):
+    if (method := _other_quantisation(checkpoint)) == "awq" and _is_right_in_mlx_lm(checkpoint, family):
+        return MlxLmBlueprint(checkpoint, ops, quantize)
+    if method:
         raise UnsupportedError(f"{checkpoint.path.name} is quantised with {method!r}; get a GGUF or MLX form of it.")
     blueprint = Blueprint(checkpoint, family, ops, quantize, compact)
     blueprint.ledger.check(blueprint.checkpoint)
@@ -195,6 +198,14 @@ def _refuse_non_models(checkpoint: Checkpoint) -> None:
 
 
 def _other_quantisation(checkpoint: Checkpoint) -> str | None:
+    """MLX's own converters may leave the source's method beside their "quantization"."""
     settings = checkpoint.metadata.get("quantization_config")
-    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    if not isinstance(settings, dict) or checkpoint.metadata.get("quantization"):
+        return None
+    method = "fp8" if settings.get("format") == "float-quantized" else settings.get("quant_method")
     return None if method in (None, "mxfp4", "fp8") else str(method)
+
+
+def _is_right_in_mlx_lm(checkpoint: Checkpoint, family: Family) -> bool:
+    config: Config = family.code.Settings.read(text_model(checkpoint))
+    return not (config.mlx_lm_lacks() or config.mlx_lm_fault())

@@ -1,6 +1,8 @@
 """Which module in `families` runs which models."""
 
 from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
 from typing import NamedTuple
 
 from mlx_run.archs.load.gguf_keys import gguf_number
@@ -18,9 +20,18 @@ class Family(NamedTuple):
     fits_float16: bool = True
     """False if trained models' activations pass its range."""
 
+    @property
+    def code(self) -> ModuleType:
+        return import_module(f"mlx_run.archs.families.{self.module}")
+
 
 def _has_experts(checkpoint: Checkpoint) -> bool:
     return not checkpoint.is_gguf or gguf_number(checkpoint, "expert_count") > 0
+
+
+def _has_one_group(checkpoint: Checkpoint) -> bool:
+    """Of experts, as in every published model. mlx-lm runs a folder that has more."""
+    return checkpoint.metadata.get("n_group") in (None, 0, 1)
 
 
 def _is_dense_granite(checkpoint: Checkpoint) -> bool:
@@ -50,6 +61,6 @@ FAMILIES = (
     Family("gemma3", ("gemma3_text", "gemma3"), ("gemma3",), fits_float16=False),
     Family("gemma4", ("gemma4_text", "gemma4", "gemma4_unified_text"), ("gemma4",), fits_float16=False),
     Family("gptoss", ("gpt_oss",), ("gpt-oss", "gptoss"), fits_float16=False),
-    Family("glm4moe", ("glm4_moe",), ("glm4moe",)),
-    Family("lfm2", ("lfm2",), ("lfm2",)),
+    Family("glm4moe", ("glm4_moe",), ("glm4moe",), _has_one_group),
+    Family("lfm2", ("lfm2",), ("lfm2",), lambda checkpoint: not checkpoint.metadata.get("conv_bias")),
 )

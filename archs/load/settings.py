@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 from mlx_run.archs.load.gguf_keys import gguf_number, gguf_rope_scaling, gguf_value, tensor_shape
 from mlx_run.archs.load.values import MAX_CONTEXT, MAX_HEAD_SIZE, MAX_HEADS, MAX_LAYERS, Values, checked, setting
 from mlx_run.errors import ModelFileError
-from mlx_run.quant.files.checkpoint import Checkpoint
+from mlx_run.quant.files.checkpoint import Checkpoint, read_json
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ class Config:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
-        values = cls.from_gguf(checkpoint) if checkpoint.is_gguf else cls.from_json(checkpoint.metadata)
+        values = cls.from_gguf(checkpoint) if checkpoint.is_gguf else cls.from_folder(checkpoint)
         known = {}
         for declared in fields(cls):
             value = values.get(declared.name, values.get(declared.metadata.get("alias") or ""))
@@ -68,6 +68,12 @@ class Config:
             elif declared.default is MISSING:
                 raise ModelFileError(f"{checkpoint.path.name} lacks the setting {name}; download the model again.")
         return cls(**known)
+
+    @classmethod
+    def from_folder(cls, checkpoint: Checkpoint) -> Values:
+        file = checkpoint.path / "generation_config.json"
+        suppressed = read_json(file).get("suppress_tokens") if file.exists() else None
+        return {"suppress_tokens": suppressed} | cls.from_json(checkpoint.metadata)
 
     @classmethod
     def from_json(cls, values: Values) -> Values:

@@ -6,16 +6,16 @@ from dataclasses import replace
 from mlx_run.quant.files.checkpoint import Checkpoint
 
 WRAPPERS = ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified", "mistral3")
-_GGUF_TOWER = re.compile(r"(v|a|mm)\.")
-_TOWER = re.compile(r"(model\.)?(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\.")
+# Ollama's files keep transformers' names for the parts of a tower that its converter does not know.
+_TOWER = re.compile(
+    r"(model\.)?(v|a|mm|visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\."
+)
 _TEXT_PREFIX = re.compile(r"^(?:(model\.)language_model\.|language_model\.)")
 
 
 def text_model(checkpoint: Checkpoint) -> Checkpoint:
     """Without the towers, and with the names and settings that it would have alone."""
     metadata, tensors = checkpoint.metadata, checkpoint.tensors.items()
-    if checkpoint.is_gguf:
-        return replace(checkpoint, tensors={name: each for name, each in tensors if not _GGUF_TOWER.match(name)})
     kept = {_TEXT_PREFIX.sub(r"\1", name): each for name, each in tensors if not _TOWER.match(name)}
     if metadata.get("model_type") in WRAPPERS and isinstance(text := metadata.get("text_config"), dict):
         metadata = {name: value for name, value in metadata.items() if name not in ("text_config", "architectures")}

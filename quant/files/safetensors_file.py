@@ -10,9 +10,10 @@ from mlx_run.errors import ModelFileError, UnsupportedError
 from mlx_run.quant.files.not_models import refuse_impostor
 from mlx_run.quant.files.stored_types import BF16, F16, F32, FP8, StoredType
 from mlx_run.quant.files.tensors import Fp8Tensor, MlxQuantisedTensor, OpenFile, StoredTensor, Tensor, check_extents
-from mlx_run.quant.forms import MLX_FORMS, MXFP4, Affine
+from mlx_run.quant.forms import MLX_FORMS, MXFP4, Affine, Form
 
 MAX_HEADER_BYTES = 16 << 20
+USUAL_GROUP = 64
 
 _FLOAT_TYPES = {stored.name: stored for stored in (F32, F16, BF16)}
 
@@ -108,19 +109,26 @@ def join_quantised(tensors: dict[str, Tensor], settings: dict[str, Any]) -> dict
 
 def _join(module: str, parts: tuple[Tensor, ...], settings: dict[str, Any]) -> MlxQuantisedTensor:
     stated = {"mode": settings.get("mode", "affine")} | {key: settings.get(key) for key in ("bits", "group_size")}
-    if (form := next((form for form in MLX_FORMS if form.exported == stated), None)) is None:
+    stated["group_size"] = stated["group_size"] or USUAL_GROUP
+    if (said := next((form for form in MLX_FORMS if form.exported == stated), None)) is None:
         raise UnsupportedError(f"{module!r} is quantised as {stated}, which mlx-run lacks; get a 4-bit or 8-bit one.")
-    codes, scales, *biases = parts
-    is_affine, groups = isinstance(form, Affine), scales.columns
-    agrees = (
+    # Not every converter lists the modules in another form. A wrong guess gives a width that the model refuses.
+    groups = (said.group, USUAL_GROUP) if isinstance(said, Affine) else (USUAL_GROUP,)
+    guesses = [form for group in (*groups, 16, 32) for form in MLX_FORMS if form.group == group]
+    if (form := next((form for form in (said, *guesses) if _fits(form, *parts)), None)) is None:
+        raise ModelFileError(f"{module!r} is not quantised as config.json says ({said}); download the model again.")
+    codes, scales, is_affine = parts[0], parts[1], isinstance(form, Affine)
+    size = form.group * form.bits // 8 + scales.type.size * (1 + is_affine)
+    stored = StoredType(f"{form.bits}-bit" if is_affine else str(form), form.group, size, form, scales.type)
+    return MlxQuantisedTensor(stored, (*codes.shape[:-1], scales.columns * form.group), parts)
+
+
+def _fits(form: Form, codes: Tensor, scales: Tensor, *biases: Tensor) -> bool:
+    is_affine = isinstance(form, Affine)
+    return (
         (codes.type.name, codes.type.size) == ("U32", 4)
         and codes.shape[:-1] == scales.shape[:-1]
-        and codes.columns * 32 == groups * form.group * form.bits
+        and codes.columns * 32 == scales.columns * form.group * form.bits
         and (scales.type.form is not None if is_affine else scales.type.size == 1)
         and [(part.type, part.shape) for part in biases] == [(scales.type, scales.shape)] * is_affine
     )
-    if not agrees:
-        raise ModelFileError(f"{module!r} is not quantised as config.json says ({form}); download the model again.")
-    size = form.group * form.bits // 8 + scales.type.size * (1 + is_affine)
-    stored = StoredType(f"{form.bits}-bit" if is_affine else str(form), form.group, size, form, scales.type)
-    return MlxQuantisedTensor(stored, (*codes.shape[:-1], groups * form.group), parts)

@@ -184,7 +184,7 @@ def add_keys(writer, architecture, keys):
     for key, value in keys.items():
         if value is not None:
             adders.get(type(value), writer.add_array)(
-                key if key.startswith("general.") else f"{architecture}.{key}", value
+                key if key.startswith(("general.", "tokenizer.")) else f"{architecture}.{key}", value
             )
 
 

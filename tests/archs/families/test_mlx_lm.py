@@ -6,13 +6,15 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm import utils
-from reference.cases import CASES, FOREIGN, token_ids
+from reference.cases import CASES, FOREIGN, token_ids, weights_of
 from reference.checks import assert_decodes_as_a_fresh_pass, assert_gives_expected, errors, logits_of
 from reference.files import case_folder, write_folder
 from support.tiny import write_tokenizer
 
 import mlx_run
 from mlx_run.app.convert.conversion import convert
+from mlx_run.archs.load.blueprint import find_family
+from mlx_run.quant.files.checkpoint import open_checkpoint
 
 FAMILIES = [
     "llama",
@@ -73,6 +75,70 @@ def quantised_by_mlx_lm(tmp_path, name, mode="affine", predicate=None):
 def test_quantised_checkpoints(tmp_path, kernels, name, mode, predicate):
     folder, decoded = quantised_by_mlx_lm(tmp_path, name, mode, predicate)
     assert errors(logits_of(folder), logits_of(decoded)).max() < 1e-3
+
+
+def with_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | change(config)))
+    return folder
+
+
+def test_gptoss_with_mxfp4_experts_and_eight_bits_elsewhere(tmp_path):
+    def predicate(path, module):
+        return "experts" in path or {"group_size": 64, "bits": 8}
+
+    folder, decoded = quantised_by_mlx_lm(tmp_path, "gptoss", "mxfp4", predicate)
+    assert errors(logits_of(folder), logits_of(decoded)).max() < 1e-3
+
+
+@pytest.mark.parametrize("mode", ["affine", "mxfp4"])
+def test_forms_that_config_json_does_not_state_are_told_by_the_tensors(tmp_path, mode):
+    def predicate(path, module):
+        return "mlp" in path or {"group_size": 64, "bits": 8, "mode": "affine"}
+
+    def usual_form_alone(config):
+        usual = {key: value for key, value in config["quantization"].items() if not isinstance(value, dict)}
+        return {"quantization": usual, "quantization_config": {"quant_method": "compressed-tensors"}}
+
+    folder, decoded = quantised_by_mlx_lm(tmp_path, "gemma3", mode, predicate)
+    assert errors(logits_of(with_config(folder, usual_form_alone)), logits_of(decoded)).max() < 1e-3
+
+
+def test_awq_goes_to_mlx_lm_if_that_runs_the_family_rightly(tmp_path):
+    weights, module = weights_of("granite"), "model.layers.0.mlp.up_proj"
+    codes = np.random.RandomState(0).randint(0, 16, (128, 64), np.uint32)
+    weights[f"{module}.weight"] = ((codes - 8.0) / 32).astype(np.float16)
+    wanted = logits_of(write_folder(tmp_path / "plain", CASES["granite"].config, weights))
+    del weights[f"{module}.weight"]
+    nibbles = codes.T.reshape(64, -1, 8)[..., [0, 2, 4, 6, 1, 3, 5, 7]] << np.arange(0, 32, 4, np.uint32)
+    weights[f"{module}.qweight"] = nibbles.sum(-1, np.uint32).view(np.int32)
+    weights[f"{module}.scales"] = np.full((1, 128), 1 / 32, np.float16)
+    awq = {"mlp_bias": False, "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 64}}
+    assert errors(logits_of(write_folder(tmp_path, CASES["granite"].config | awq, weights)), wanted).max() < 1e-3
+    with pytest.raises(mlx_run.Error, match="awq"):
+        mlx_run.load(case_folder(tmp_path / "phi", "phi3-window", **awq))
+
+
+@pytest.mark.parametrize(("name", "settings"), [("glm4moe", {"n_group": 2}), ("lfm2", {"conv_bias": True})])
+def test_a_variant_that_only_mlx_lm_has(tmp_path, name, settings):
+    assert find_family(open_checkpoint(case_folder(tmp_path, name, **settings))) is None
+
+
+def test_fp8_in_the_container_of_compressed_tensors(tmp_path):
+    folder, key = case_folder(tmp_path / "plain", "glm4moe"), "model.layers.0.mlp.up_proj.weight"
+    arrays = mx.load(str(folder / "model.safetensors"))
+    scales = mx.abs(arrays[key].astype(mx.float32)).max(1, keepdims=True) / 448
+    codes = mx.to_fp8(arrays[key] / scales)
+    weights = weights_of("glm4moe") | {key: np.array(mx.from_fp8(codes, mx.float32) * scales)}
+    wanted = logits_of(write_folder(folder, CASES["glm4moe"].config, weights))
+    config = {"quantization_config": {"quant_method": "compressed-tensors", "format": "float-quantized"}}
+    weights |= {key: np.array(codes), f"{key}_scale": np.array(scales)}
+    file = write_folder(tmp_path, CASES["glm4moe"].config | config, weights) / "model.safetensors"
+    data = file.read_bytes()  # NumPy has no such type
+    size = int.from_bytes(data[:8], "little")
+    header = data[8 : 8 + size].replace(b'"U8"', b'"F8_E4M3"')
+    file.write_bytes(len(header).to_bytes(8, "little") + header + data[8 + size :])
+    assert errors(logits_of(tmp_path), wanted).max() < 0.05
 
 
 @pytest.mark.parametrize("name", FOREIGN)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from reference.cases import CASES, weights_of
 from reference.checks import assert_gives_expected, errors, logits_of
-from reference.files import Gguf, in_type, llama_cpp, write_folder
+from reference.files import Gguf, case_folder, in_type, llama_cpp, write_folder
 from support import tiny
 
 import mlx_run
@@ -26,6 +26,7 @@ def check(tmp_path):
         for old, new in renames.items():
             file.tensors = {each.replace(old, new): values for each, values in file.tensors.items()}
         file.tensors |= {"v.blk.0.attn_q.weight": TOWER, "a.conv1d.0.weight": TOWER, "mm.0.weight": TOWER}
+        file.tensors["model.vision_tower.std_bias"] = TOWER
         assert_gives_expected(mlx_run.load(file.write(tmp_path / "blob"), "float32"), name)
 
     return check
@@ -92,8 +93,10 @@ def test_early_qwen3next_with_one_grouped_projection_and_a_flat_gate(check):
     check(file, "qwen3next")
 
 
-def test_gemma3_from_ollama_without_its_ropes(check):
-    check(llama_cpp("gemma3-27b"), "gemma3-27b", ("rope.",))
+def test_gemma3_from_ollama_without_its_ropes_and_with_a_short_context(check):
+    file = llama_cpp("gemma3-27b")
+    file.keys["context_length"] = 8192
+    check(file, "gemma3-27b", ("rope.",))
 
 
 def test_gemma3_from_ollama_with_its_own_keys(check):
@@ -122,6 +125,20 @@ def test_gemma4_with_keys_in_layers_that_share(check):
     file = llama_cpp("gemma4")
     file.tensors |= {f"blk.3.attn_{part}.weight": TOWER for part in ("k", "v", "k_norm")}
     check(file, "gemma4")
+
+
+@pytest.mark.parametrize("source", ["folder", "gguf"])
+def test_gemma4_never_writes_the_tokens_that_its_maker_suppresses(tmp_path, kernels, source):
+    plain = logits_of(path := case_folder(tmp_path / "in", "gemma4"))
+    suppressed = sorted({*plain.argmax(-1).tolist()})
+    (path / "generation_config.json").write_text(json.dumps({"suppress_tokens": suppressed}))
+    if source == "gguf":
+        file = llama_cpp("gemma4")
+        file.keys["tokenizer.ggml.suppress_tokens"] = suppressed
+        convert(file.write(tmp_path / "blob"), path := tmp_path / "out", dtype="float32")
+    logits = logits_of(path)
+    assert (logits[:, suppressed] == -CASES["gemma4"].config["final_logit_softcapping"]).all()
+    assert errors(np.delete(logits, suppressed, 1), np.delete(plain, suppressed, 1)).max() < 1e-4
 
 
 def test_gptoss_in_ollamas_first_files(check):

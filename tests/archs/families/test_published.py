@@ -45,9 +45,8 @@ def test_builds_without_allocating_and_has_the_published_size(name):
 def test_cached_values_for_each_token_and_layer():
     assert outline("GLM-4.7-Flash").cache_bytes(10_240) == 10_240 * 47 * 576 * 2
     assert outline("StarCoder").cache_bytes(8192) == 8192 * 40 * (128 + 128) * 2
-    assert (
-        outline("Qwen3.5-27B").cache_bytes(1024) == 48 * (48 * 128 * 128 * 4 + 3 * 10240 * 2) + 1024 * 16 * 8 * 256 * 2
-    )
+    recurrent = 48 * (48 * 128 * 128 * 4 + 3 * 10240 * 2)
+    assert outline("Qwen3.5-27B").cache_bytes(1024) == 2 * recurrent + 1024 * 16 * 8 * 256 * 2
 
 
 def relaid(folder, source, config, weights):

@@ -9,11 +9,13 @@ import pytest
 from reference.cases import CASES, KEPT, expected_drafts, expected_logits, token_ids
 from reference.checks import assert_gives_expected, errors, kernels  # noqa: F401
 from reference.files import case_folder, llama_cpp
+from support import tiny
 from support.drafts import partly_right, untimed
 
 import mlx_run
 from mlx_run.archs import predictor
 from mlx_run.archs.layers import keys
+from mlx_run.archs.layers.recurrent import Recurrence
 from mlx_run.archs.load.blueprint import plan
 from mlx_run.archs.network import Segment
 from mlx_run.archs.ops.devices import choose_ops
@@ -114,13 +116,28 @@ def test_a_snapshot_outlives_the_text_after_it_until_it_is_forgotten(tmp_path, n
 
 
 @pytest.mark.parametrize("name", STATEFUL)
-def test_the_estimate_is_what_is_allocated(tmp_path, name):
+def test_the_estimate_is_what_is_allocated_for_a_long_prompt(tmp_path, name):
     blueprint = blueprint_of(case_folder(tmp_path, name))
     cache, length = blueprint.build(predictor=True).new_cache(0), 1000
     for start, count in [(0, 500), (500, 499), (999, 1)]:
         cache.reserve(start, count, length, permit)
     arrays = [array for each in cache.arrays() for array in (each if isinstance(each, tuple) else [each])]
-    assert blueprint.cache_bytes(length, predictor=True) == cache.nbytes == sum(array.nbytes for array in arrays)
+    for_drafts = sum(state.nbytes for state in cache.states.values() if isinstance(state, Recurrence))
+    estimate = blueprint.cache_bytes(length, predictor=True)
+    assert estimate - for_drafts == cache.nbytes == sum(array.nbytes for array in arrays)
+
+
+def test_the_estimate_is_what_is_allocated_with_drafts(tmp_path, kernels):  # noqa: F811
+    blueprint = blueprint_of(tiny.write_tiny(tmp_path, "qwen35", linear_key_head_dim=128, linear_value_head_dim=128))
+    network = blueprint.build()
+    cache = network.new_cache(0)
+    feed(network, cache, 0, IDS[:20])
+    feed(network, cache, 20, IDS[20:23], drafted=2)
+    mx.eval(cache.arrays())
+    assert blueprint.cache_bytes(23) == cache.nbytes
+    held = mx.get_active_memory()
+    del cache
+    assert held - mx.get_active_memory() == pytest.approx(blueprint.cache_bytes(23), rel=0.05)
 
 
 def test_windows_stop_growing_and_shared_keys_hold_nothing(tmp_path):
