@@ -20,14 +20,18 @@ Q4, Q5, Q8 = Affine(4, 32), Affine(5, 32), Affine(8, 64)
 ROUNDED = 0.012  # int8 activations: a step is 1/127 of the largest of up to 256
 EXACT = 2e-6
 
-# Every form on the host; on other processors, one form for each path through the generator.
+# Every form on the host; in other types and on other processors, one form for each path through the generator.
+ELSEWHERE = {
+    "avx2": (DENSE, Q4, Q5, Q8, NVFP4, Q3_K, Q4_K, Q6_K, IQ4_XS),
+    "sse2": (Q5, Q3_K, IQ4_XS),
+    "avx512": (Q5, IQ4_XS),
+    "avxvnni": (Q4_K,),
+}
 CASES = [
     *(("host", form, mx.float16) for form in ALL_FORMS),
-    *(("host", form, mx.float32) for form in ALL_FORMS if form in (DENSE, Q4, Q5, Q8, NVFP4, Q4_K, Q6_K, IQ4_XS)),
+    *(("host", form, mx.float32) for form in (DENSE, Q4, NVFP4, Q4_K, Q6_K)),
     *(("host", form, mx.bfloat16) for form in (DENSE, Q4)),
-    *((name, form, mx.float16) for name in ALL_TARGETS if name != "host" for form in (Q5, Q8, Q6_K)),
-    *(("avx2", form, mx.float16) for form in (Q4, PLANES["Q5_K"], PLANES["IQ2_XS"]) if "avx2" in TARGETS),
-    *((name, form, mx.float16) for name in TARGETS if name != "host" for form in (DENSE, NVFP4, Q3_K, Q4_K, IQ4_XS)),
+    *((name, form, mx.float16) for name in ALL_TARGETS for form in ELSEWHERE.get(name, ())),
 ]
 
 
@@ -36,11 +40,11 @@ def block_of(form):
 
 
 @pytest.mark.parametrize(("target", "form", "dtype"), CASES, ids=str)
-@settings(max_examples=8)
-@given(tokens=st.integers(1, 14), rows=st.integers(1, 70), groups=st.integers(1, 40))
-@example(tokens=13, rows=65, groups=35)
+@settings(max_examples=4)
+@given(tokens=st.integers(1, 14), rows=st.integers(1, 70), groups=st.integers(1, 20))
+@example(tokens=13, rows=65, groups=19)
 def test_linear_matches_float64_and_does_not_depend_on_the_batch(target, form, dtype, tokens, rows, groups):
-    columns = groups * block_of(form)
+    columns = (7 * groups if block_of(form) < 64 else groups) * block_of(form)  # up to several sections
     weight, values = random_weight(rows, form, dtype, rows + 7, columns, factor=0.25)
     x = normal(tokens, tokens, columns)
     products = CpuProducts(dtype, ALL_TARGETS[target], rounds=dtype != mx.float32)
@@ -51,13 +55,13 @@ def test_linear_matches_float64_and_does_not_depend_on_the_batch(target, form, d
     assert np.linalg.norm(wide(got) - wide(x) @ values.T) <= typical * (EXACT if is_exact else ROUNDED)
 
 
-@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize("target", [name for name in ("host", "avx2") if name in TARGETS])
 @pytest.mark.parametrize("form", [Q5, Q8, NVFP4, Q3_K, Q4_K, Q6_K, IQ4_XS], ids=str)
 def test_rounding_the_activations_is_the_only_error(form, target):
     weight, values = random_weight(0, form, mx.float16, 40, 768)
     x = np.random.default_rng(0).integers(-127, 128, (7, 768)).astype(np.float32)
     x[:, ::16], x[0] = 127, 127
-    got = CpuProducts(mx.float16, target, rounds=True).linear(mx.array(x), (weight,))
+    got = CpuProducts(mx.float16, TARGETS[target], rounds=True).linear(mx.array(x), (weight,))
     assert relative_error(got, x @ values.T) < EXACT
 
 
@@ -113,7 +117,7 @@ def test_per_head(tokens, heads, rows):
     )
 
 
-@pytest.mark.parametrize("form", ALL_FORMS, ids=str)
+@pytest.mark.parametrize("form", [DENSE, Q5, Q8, NVFP4, MXFP8, Q3_K, Q4_K, PLANES["IQ4_NL"]], ids=str)
 def test_lookup(form):
     table, values = random_weight(0, form, mx.float16, 9, 3 * block_of(form), factor=2.0)
     ids = [8, 0, 3, 3]

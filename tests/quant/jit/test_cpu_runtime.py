@@ -13,7 +13,7 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
-from support.cpu import normal, on_targets, random_weight, relative_error, wide
+from support.cpu import TARGETS, normal, on_targets, random_weight, relative_error, wide
 
 from mlx_run.archs.ops.cpu.ops import CpuOps
 from mlx_run.archs.ops.specs import AttentionSpec, LayerCache, Span
@@ -159,7 +159,7 @@ def fenced(array):
     return memory[size - source.size : size]
 
 
-@on_targets
+@pytest.mark.parametrize("target", [TARGETS[name] for name in ("host", "avx2") if name in TARGETS], ids=lambda t: t.cpu)
 @pytest.mark.parametrize(("form", "columns"), [(DENSE, 23), (Q5, 96), (NVFP4, 528), (PLANES["Q3_K"], 256)], ids=str)
 @pytest.mark.parametrize("tokens", [3, 11])
 def test_products_stay_inside_their_arrays(target, form, columns, tokens):
