@@ -136,7 +136,7 @@ class _Writer:
 
     def _range(self, words: list[str], block: _Block) -> None:
         names = words[: words.index(":=") : 2] if ":=" in words[:4] else []
-        items, key = self._kept(f"{self._value(words[2 * len(names) :])} or []"), f"key{len(self.code)}"
+        items, key = self._kept(f"{_items(self._value(words[2 * len(names) :]))} or []"), f"key{len(self.code)}"
         self._tag(f"for {key} in ({items}|sort(case_sensitive=true) if {items} is mapping else range({items}|length))")
         block.dot, block.ending = f"{items}[{key}]", "endfor"
         block.variables = {name: self._kept(value) for name, value in zip(names[::-1], (block.dot, key), strict=False)}
@@ -202,6 +202,11 @@ class _Writer:
         return value
 
 
+def _items(value: str) -> str:
+    """To Go a property's type is always a list, which prints as a word if it has one item."""
+    return f"([{value}]|select|list if {value} is string else {value})" if value.endswith('("type", "")') else value
+
+
 def _call(function: str, arguments: list[str]) -> str:
     match function, arguments:
         case _, [_, _, *_] if function in _OPERATORS:
@@ -211,17 +216,20 @@ def _call(function: str, arguments: list[str]) -> str:
         case "not", [value]:
             return f"(not {value})"
         case "len", [value]:
-            return f"({value}|length)"
+            return f"({_items(value)}|length)"
         case "index", [value, *keys]:
-            return value + "".join(f"[{key}]" for key in keys)
+            return _items(value) + "".join(f"[{key}]" for key in keys)
         case "slice", [value, *bounds] if len(bounds) <= 2:
             return f"{value}[{':'.join([*bounds, '', ''][:2])}]"
         case "json" | "toTypeScriptType", [value]:
             return f"go_{function}({value})"
         case "print", [_, *_]:
             return f"({' ~ '.join(f'go_text({value})' for value in arguments)})"
-        case "printf", [form, *values] if re.fullmatch(r'"([^%]|%[sdv%])*"', form):
-            return f"({re.sub('%[dv]', '%s', form)}|format({', '.join(f'go_text({value})' for value in values)}))"
+        case "printf", [form, *values] if re.fullmatch(r'"([^%]|%%|%\*?[sdv])*"', form):
+            verbs = "".join(re.findall(r"%(?:%|(\*?.))", form))  # a * takes the width, as a number
+            given = (value if verb == "*" else f"go_text({value})" for verb, value in zip(verbs, values, strict=False))
+            form = re.sub(r"(%%)|(%\*?)[dv]", lambda found: found[1] or f"{found[2]}s", form)
+            return f"({form}|format({', '.join(given)}))"
         case "currentDate", _:
             return 'strftime_now("%Y-%m-%d")'
         case "yesterdayDate", _:

@@ -53,12 +53,25 @@ def run(source, messages=MESSAGES, **variables):
             "{{ $k }}: {{ $p | toTypeScriptType }} {{ $p.Type }} {{ json $p.Enum }};{{ end }}{{ end }}{{ end }}",
             "x: number integer [1,2];y: string | null [string null] [];",
         ),
+        (
+            "{{ if .Messages }}{{ range .Tools }}{{ range .Function.Parameters.Properties }}"
+            "{{ len .Type }} {{ index .Type 0 }} {{ range .Type }}{{ . }},{{ end }};{{ end }}{{ end }}{{ end }}",
+            "1 integer integer,;2 string string,null,;",
+        ),
+        ('{{ printf "%%d%*s|" (len .Messages) "a" }}', "%d   a|"),
         ("{{ .System }}<{{ .Prompt }}>{{ .Response }}.", "S<a\n\nb>c.<d>"),
         ("{{ if .Prompt }}<{{ .Prompt }}>{{ end }}", "<a\n\nb>c<d>"),
     ],
 )
 def test_go_semantics(source, text):
     assert run(source, tools=[TOOL]) == text
+
+
+def test_calls_are_not_joined_to_text_and_a_result_knows_its_tool():
+    source = "{{ range .Messages }}{{ .ToolName }}{{ or .Content (len .ToolCalls) }};{{ end }}"
+    said = {"role": "assistant", "content": "a"}
+    result = {"role": "tool", "content": "b", "tool_call_id": "c"}
+    assert run(source, [said, said | {"content": "", "tool_calls": [CALL]}, result]) == "a;1;fb;"
 
 
 def test_reasoning_can_be_turned_off():
