@@ -58,6 +58,17 @@ def continuation(messages: Sequence[Json], markers: Reasoning) -> Continuation |
     return Continuation(reasoning, answer) if reasoning or answer else None
 
 
+def _with_quotes_hidden(message: Json, markers: Reasoning) -> Json:
+    """Templates drop what stands before the end of reasoning, even where an answer only quotes that marker."""
+    if message["role"] != "assistant":
+        return message
+    text, start, end = message["content"], markers.start.strip(), markers.end.strip()
+    before = text.partition(end)[0]
+    is_reasoning = before.lstrip().startswith(start) or not (start in before or before.endswith(tuple(" `'\"(")))
+    own = len(before) + 1 if is_reasoning else 0
+    return message | {"content": text[:own] + text[own:].replace(end, end[0] + BREAK + end[1:])}
+
+
 class ChatTemplate:
     """Safe to share between threads."""
 
@@ -95,11 +106,14 @@ class ChatTemplate:
         self, messages: list[Json], tools: list[Json], arguments: Json, *, think: bool | None, effort: str | None
     ) -> str:
         """For the assistant's next turn, or for the rest of its last message."""
+        markers = self.dialect.reasoning
+        begun = continuation(messages, markers)
+        think = True if think is None and begun and not begun.answer else think
         variables: Json = {} if think is None else {"enable_thinking": think, "thinking": think}
         if effort:
             variables["reasoning_effort"] = self._nearest_effort(effort)
         variables |= arguments
-        begun = continuation(messages, self.dialect.reasoning) if messages[-1]["role"] == "assistant" else None
+        messages = [*(_with_quotes_hidden(message, markers) for message in messages[:-1]), messages[-1]]
         if begun and begun.answer:
             text = self._whole([*messages[:-1], messages[-1] | {"content": begun.answer + _CUT}], tools, variables)
             if _CUT in text:
@@ -108,7 +122,6 @@ class ChatTemplate:
             messages = messages[:-1]
         text = self._whole(messages, tools, variables)
         if begun or think is False:
-            markers = self.dialect.reasoning
             is_open = ends_with(text, markers.start)
             if begun and not begun.answer:
                 return text + markers.start * (not is_open) + begun.reasoning.removeprefix("\n" * text.endswith("\n"))
@@ -218,7 +231,7 @@ class ChatTemplate:
         return {
             "results": [[_ASKED, call, result]],
             "late system": [
-                [_SYSTEM, _said("system", "Zsecondz"), _ASKED, _ANSWERED, _USER, _said("system", "Zlatez")]
+                [_SYSTEM, _said("system", "Zsecondz"), _ASKED, _ANSWERED, _said("system", "Zlatez"), _USER]
             ],
             "any order": [
                 [_ANSWERED, _ASKED, _USER, answer, _said("assistant", "Zagainz"), _said("user", "Zlastz")],
@@ -229,12 +242,17 @@ class ChatTemplate:
             "system, assistant last": [[_SYSTEM, _ASKED, _ANSWERED]],
             "system, tool last": [[_SYSTEM, _ASKED, call, result]],
             "system, system last": [],
+            "system alone": [[_SYSTEM]],
+            "system last": [[_ASKED, _ANSWERED, _SYSTEM]],
+            "call first": [[call, result, _USER]],
         }[what]
 
     def _shows(self, messages: list[Json]) -> bool:
         text = self._try(messages)
         contents = (message["content"] for message in messages if isinstance(message["content"], str))
         calls = sum(len(message.get("tool_calls", ())) for message in messages)
+        if messages[-1]["role"] == "system" and not ends_with(text, self._try([_ASKED]).partition(_QUESTION)[2][-8:]):
+            return False  # the assistant's turn was not opened
         return bool(text) and all(content in text for content in contents) and text.count(WORD) >= calls
 
     @staticmethod

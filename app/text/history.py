@@ -59,7 +59,7 @@ class Abilities(Protocol):
     def reasoning_place(self) -> Callable[[Json, str], Json]: ...
 
     def takes(self, what: str) -> bool:
-        """One of "results", "parallel calls", "text with calls", "late system", "any order" and "system, ROLE last"."""
+        """Such as "results" or "parallel calls": ChatTemplate has a trial for each."""
 
 
 class Plainest:
@@ -75,6 +75,9 @@ class Plainest:
 def fitted(messages: Sequence[Json], abilities: Abilities, form: Callable[[], CallForm]) -> list[Json]:
     """`form` gives the way to write calls where the template does not."""
     messages = _with_systems_placed(list(_with_calls_placed(messages, abilities, form)), abilities)
+    first = next(place for place, message in enumerate([*messages, {}]) if message.get("role") != "system")
+    if messages[first:] and messages[first]["role"] == "assistant" and not abilities.takes("call first"):
+        messages.insert(first, {"role": "user", "content": _FILLER})
     turns = [message["role"] for message in messages if _is_turn(message)]
     takes_turns = all(role == ("assistant" if place % 2 else "user") for place, role in enumerate(turns))
     is_full = all(message["content"] for message in messages if _is_turn(message))
@@ -216,6 +219,10 @@ def _round(
 
 
 def _with_systems_placed(messages: list[Json], abilities: Abilities) -> list[Json]:
+    if messages[-1]["role"] == "system":
+        is_alone = all(message["role"] == "system" for message in messages)
+        if not abilities.takes("system alone" if is_alone else "system last"):
+            messages = [*messages[:-1], messages[-1] | {"role": "user"}]
     leading = list(takewhile(lambda message: message["role"] == "system", messages))
     rest = messages[len(leading) :]
     if (leading[1:] or any(message["role"] == "system" for message in rest)) and not abilities.takes("late system"):
@@ -235,9 +242,6 @@ def _alternating(messages: list[Json]) -> list[Json]:
     last = "assistant"
     for message in messages:
         if not _is_turn(message):
-            if "tool_calls" in message and not any(map(_is_turn, result)):
-                result.append({"role": "user", "content": _FILLER})
-                last = "user"
             result.append(message)
         elif result and _is_turn(result[-1]) and result[-1]["role"] == message["role"]:
             result[-1] = message | {"content": _paragraphs(result[-1]["content"], message["content"])}

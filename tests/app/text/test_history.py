@@ -88,6 +88,30 @@ def test_a_late_system_message_leaves_the_start_of_the_prompt_alone():
     )
 
 
+@pytest.mark.parametrize("before", [[], [user("a"), said("assistant", "b")]])
+def test_a_last_system_message_becomes_the_users_if_no_turn_would_follow_it(before):
+    source = TURNS + "{{ '<|im_start|>assistant' if messages[-1].role != 'system' }}"
+    assert prompt(source, [*before, said("system", "c")]).endswith("user\nc<|im_end|><|im_start|>assistant")
+
+
+def test_a_first_call_is_not_taken_for_the_users_message():
+    source = "{{ messages[0].content }}" + template().replace("in messages", "in messages[1:]")
+    assert "Wword" in prompt(source, [calling("Wword"), said("tool", "b")])
+
+
+@pytest.mark.parametrize("thought", ["", "<think>Hm.</think>"])
+def test_an_answer_that_quotes_the_end_of_reasoning_stays_whole(thought):
+    source = template().replace("m.content", "m.content.split('</think>')[-1]")
+    assert "assistant\nIt ends at </think>." in prompt(
+        source, [user("a"), said("assistant", thought + "It ends at </think>."), user("b")]
+    )
+
+
+def test_continued_reasoning_turns_reasoning_on():
+    source = template(prompt="{{ '<think></think>' if not enable_thinking }}")
+    assert prompt(source, [user("a"), said("assistant", "", reasoning="Hm")]).endswith("assistant\n<think>Hm")
+
+
 def test_results_are_put_in_the_order_of_their_calls():
     results = [said("tool", f"Of {word}.", tool_call_id=f"call_{word}_0123") for word in "ba"]
     assert re.findall(r"Of \w", prompt(template(), [user("u"), calling("a", "b"), *results])) == ["Of a", "Of b"]
