@@ -55,10 +55,14 @@ class Constraint:
         self._phase = _Phase.REASONING if expected.in_reasoning else _Phase.OPENING
         if expected.is_past_reasoning:
             self._phase = _Phase.ANSWER
+        # A model that is denied its words must not stray into reasoning by spelling out a marker that has a token.
+        opener = tokenizer.encode_marker(marks(dialect.reasoning.start)[0]) if dialect.opens_reasoning else []
+        self._opener = opener[0] if len(opener) == 1 and self._phase is _Phase.OPENING else None
         if self._binds_answer and not expected.in_reasoning:
             said = "" if expected.must_call or not expected.said else dialect.answer_start + expected.said.lstrip()
             self._is_matching = True
-            if not self._start_on(AFTER_REASONING if expected.is_past_reasoning else AT_START, said.encode()):
+            may_spell = self._phase is _Phase.OPENING and self._opener is None
+            if not self._start_on(AT_START if may_spell else AFTER_REASONING, said.encode()):
                 raise InputError("The assistant's last message is not the start of what the schema allows. Remove it.")
         self._spend()
 
@@ -67,7 +71,10 @@ class Constraint:
         if self._forced:
             return np.equal(np.arange(self._logit_count), self._forced[0])
         if self._is_matching:
-            return self._matched()
+            mask = self._matched()
+            if self._opener is not None:
+                mask[self._opener] = True
+            return mask
         if crossing := self._crossing(self._tail):
             said, tokens = crossing
             mask = np.ones(self._logit_count, bool)
@@ -113,6 +120,8 @@ class Constraint:
         self._last_along = [], []
         if self._forced:
             self._forced.popleft()
+        if token == self._opener and self._is_matching:
+            self._start_on(AT_START, b"")
         self._tail = self._tail[-_WINDOW:] + self._tokenizer.token_bytes(token)
         if self._is_matching:
             self._matcher.consume_token(token)
@@ -141,6 +150,8 @@ class Constraint:
             self._phase, self._is_matching = _Phase.REASONING, False
         elif not self._start.startswith(said):
             self._phase = _Phase.ANSWER
+        if said:
+            self._opener = None
 
     def _follow_markers(self) -> None:
         if self._phase is _Phase.REASONING and (end := self._end.search(self._tail)):

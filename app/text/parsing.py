@@ -11,7 +11,7 @@ from mlx_run.app.exchange.reply import CallPart, Piece, ToolCall
 from mlx_run.app.text.dialects.calls import CallReader, Head, OpenCall, heads
 from mlx_run.app.text.dialects.cursor import Cursor, MalformedError, Waiting, run_without
 from mlx_run.app.text.dialects.dialect import Dialect, is_telling, marks
-from mlx_run.app.text.dialects.known import COMMON_FORMS, PLAIN
+from mlx_run.app.text.dialects.known import COMMON_FORMS, PLAIN, PYTHON_LIST
 from mlx_run.app.text.scanning import Scanner, Trimmer
 from mlx_run.app.text.schemas import Schema
 from mlx_run.app.text.tokenizer import Tokenizer
@@ -54,6 +54,7 @@ class ReplyParser:
         self._stops, self._answer_end, self._reasoning_end = Scanner(stop), Trimmer(), Trimmer()
         self._strips_answer = expected.answer is not None and not expected.said
         self._strips_reasoning = not expected.is_continued
+        self._has_begun = False
         self._answer: list[str] = []
         self._pieces: list[Piece] = []
         self._said: list[str] = []
@@ -65,9 +66,11 @@ class ReplyParser:
 
         self._cursor = Cursor()
         self._heads: dict[str, list[tuple[Head, CallReader]]] = defaultdict(list)
-        for form in dict.fromkeys((*expected.dialect.forms, *COMMON_FORMS)) if expected.tools else ():
+        own = expected.dialect.forms
+        others = (*COMMON_FORMS, *[PYTHON_LIST] * (not marks(own[0].opening)))
+        for form in dict.fromkeys((*own, *others)) if expected.tools else ():
             reader = CallReader(self._cursor, form, expected.tools)
-            for head in heads(form):
+            for head in heads(form, is_own=form in own):
                 for character in head.first_characters:
                     self._heads[character].append((head, reader))
         self._reading = self._read()
@@ -130,7 +133,8 @@ class ReplyParser:
             return
         text = self._without_controls("".join(self._said), self._stop)
         self._said.clear()
-        text = text.lstrip() if self._strips_answer and not self._answer else text
+        text = text.lstrip() if self._strips_answer and not self._has_begun else text
+        self._has_begun |= bool(text.strip())
         text, self.stop_string, _ = self._stops.feed(text)
         self.done = self.stop_string is not None
         text = self._without_controls(text + self._stops.flush() if last else text)
@@ -185,10 +189,14 @@ class ReplyParser:
     def _read(self) -> Waiting[None]:
         cursor, dialect = self._cursor, self._expected.dialect
         if self._expected.in_reasoning:
+            if not self._expected.is_continued:  # the prompt has opened it, and the model may do so again
+                yield from cursor.accept(*marks(dialect.reasoning.start))
             yield from self._read_reasoning()
         framing = [marks(marker) for marker in dialect.framing]
         inner_framing = [each for each in framing if each[0][0] in "<["]
-        plain = run_without([*self._heads, *(each[0][0] for each in inner_framing), "\0"])
+        if len(stray_end := marks(dialect.reasoning.end)) == 1:  # of reasoning that is off, or already closed
+            framing.append(stray_end)
+        plain = run_without([*self._heads, *(each[0][0] for each in inner_framing), "\n"])
         is_fresh = self._expected.is_chat and not self._expected.said
         while True:
             if is_fresh and (yield from cursor.accept(*marks(dialect.reasoning.start))):
@@ -225,25 +233,29 @@ class ReplyParser:
         if not self._heads:
             return False
         cursor = self._cursor
-        starts_line = is_fresh or "".join(cursor.taken[-2:]).endswith("\n")
+        starts_line = is_fresh or (yield from cursor.has("\n"))
         first = yield from cursor.character((yield from cursor.past()))
-        for head, reader in self._heads.get(first, []) + (self._heads.get("", []) if is_fresh else []):
+        for head, reader in self._heads.get(first, []) + (self._heads.get("", []) if starts_line else []):
             if (start := (yield from reader.begins(head.marks))) is None:
                 continue
             # Without a marker it could be JSON that the model is showing, until its closing tag or the reply's end.
-            is_bare_form = not is_telling(head.form.opening)
-            is_sure = not in_reasoning and (is_telling(head.marks) or (is_fresh and is_bare_form))
-            if in_reasoning and not is_telling(head.marks):
+            is_bare_form = not marks(head.form.opening)
+            is_sure = not in_reasoning and (head.is_marked or (is_fresh and is_bare_form))
+            if in_reasoning and not head.is_marked:
                 continue
             cursor.taken.clear()
             cursor.take(start)
             try:
                 calls = yield from self._read_run(reader, is_sure)
                 is_closed = yield from reader.close(is_sure=is_sure)
-                if in_reasoning or not (is_sure or is_closed):
-                    may_end = in_reasoning or (starts_line and not is_telling(head.form.closing))
-                    if not (may_end and (yield from cursor.finishes())):
-                        raise MalformedError
+                if in_reasoning:  # the model may only be planning it, unless it has nothing more to say
+                    end = yield from cursor.find(marks(self._expected.dialect.reasoning.end))
+                    is_meant = yield from cursor.finishes(end or 0)
+                else:
+                    may_end = starts_line and not is_telling(head.form.closing)
+                    is_meant = is_sure or is_closed or (may_end and (yield from cursor.finishes()))
+                if not is_meant:
+                    raise MalformedError
                 for call in calls:
                     self._pass_call(call)
             except MalformedError:

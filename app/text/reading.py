@@ -8,7 +8,7 @@ from mlx_run.app.exchange.chat_options import ChatOptions
 from mlx_run.app.exchange.messages import Message, checked_messages
 from mlx_run.app.exchange.options import Options
 from mlx_run.app.text.chat_template import continuation
-from mlx_run.app.text.dialects.dialect import ends_with, marks
+from mlx_run.app.text.dialects.dialect import ends_with
 from mlx_run.app.text.parsing import Expected, ReplyParser
 from mlx_run.app.text.schemas import checked_schema
 from mlx_run.app.text.tokenizer import Tokenizer
@@ -46,15 +46,13 @@ def _expected(tokenizer: Tokenizer, prompt: Sequence[int], chat: ChatOptions, me
     dialect, tail = tokenizer.dialect, tokenizer.decode(prompt[-_PROMPT_TAIL:])
     begun = continuation(checked_messages(messages[-1:]), dialect.reasoning) if messages else None
     in_reasoning = not begun.answer if begun else ends_with(tail, dialect.reasoning.start)
-    start, end = dialect.reasoning.start, dialect.reasoning.end
-    is_closed = ends_with(tail, start * (len(marks(end)) > 1) + end)  # a longer end is also how any turn begins
-    is_closed |= chat.thinks is False and not dialect.answer_start  # where an answer has a header, so may reasoning
+    is_off = chat.thinks is False and not dialect.answer_start  # where an answer has a header, so may reasoning
     bound = {name: tool for name, tool in chat.callable_tools.items() if chat.must_call or tool.get("strict")}
     return Expected(
         dialect,
         is_chat=True,
         in_reasoning=in_reasoning,
-        is_past_reasoning=not in_reasoning and (bool(begun) or is_closed),
+        is_past_reasoning=not in_reasoning and (bool(begun) or is_off),
         is_continued=bool(begun),
         said=begun.answer if begun else "",
         tools=chat.callable_tools,

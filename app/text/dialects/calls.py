@@ -32,6 +32,8 @@ class Head(NamedTuple):
 
     form: CallForm
     marks: Marks
+    is_marked: bool
+    """Whether it leaves no doubt that a call is meant."""
 
     @property
     def first_characters(self) -> Sequence[str]:
@@ -39,16 +41,20 @@ class Head(NamedTuple):
         return self.marks[0][0] if self.marks else "[{" if self.form.body is Body.ENVELOPE else [""]
 
 
-def heads(form: CallForm) -> Iterator[Head]:
+def heads(form: CallForm, *, is_own: bool = False) -> Iterator[Head]:
+    """Only in the model's own form may a call begin with the tool's name."""
     opening = marks(form.opening)
     if form.body is Body.ENVELOPE and opening[-1:] == ("[",):  # one call or a list, whichever the template writes
         opening = opening[:-1]
-    yield Head(form, opening)
-    yield from (Head(form, opening[start:]) for start in range(1, len(opening)) if opening[start][0] in "<[")
-    if opening and form.body is Body.ENVELOPE:
-        yield Head(form, ())
+    for start in range(len(opening)):
+        if not start or opening[start][0] in "<[":
+            yield Head(form, opening[start:], is_telling(opening[start:]))
+        elif start == len(opening) - 1:
+            yield Head(form, opening[start:], False)
+    if not opening or form.body is Body.ENVELOPE or (is_own and opening[-1][-1] in ">]"):
+        yield Head(form, (), False)
     if not opening and form.body is not Body.ENVELOPE and form.between:
-        yield Head(form, marks(form.between))
+        yield Head(form, marks(form.between), is_telling(form.between))
 
 
 class CallReader:
@@ -107,7 +113,7 @@ class CallReader:
     def goes_on(self) -> Waiting[bool]:
         """Takes what stands before the run's next call, if there is one."""
         options = [] if self._form.between is None else [marks(self._form.between)]
-        for between in options + [(",",), (";",)] * (self._form.body is Body.ENVELOPE):
+        for between in options + [(",",), (";",), ()] * (self._form.body is Body.ENVELOPE):
             if (start := (yield from self.begins(between))) is not None:
                 self._cursor.take(start)
                 return True

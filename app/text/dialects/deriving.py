@@ -68,10 +68,12 @@ def derive(samples: Samples, source: str, tokens: Collection[str], stops: Collec
     written = _form(calls, turn_end, stops)
     if written and CDATA[0] in source:
         written = replace(written, tags=replace(written.tags, may_wrap=True))
-    asked = (forms for sign, forms in known.FORMS.items() if sign in source or sign in tokens)
+    asked = next((forms for sign, forms in known.FORMS.items() if sign in source or sign in tokens), (known.HERMES,))
     if written and any(word in repr(written) for word in (*NAMES, *KEYS, WORD)):  # its markers vary with the call
         written = None
-    forms = (written,) if written else next(asked, (known.HERMES,))
+    if written and asked[0].between == ", " and marks(written.opening)[:1] == marks(asked[0].opening)[:1]:
+        written = written if asked[0].body is Body.KEYWORDS else None  # Ollama's write these lists carelessly
+    forms = (written,) if written else asked
     reasons = bool(shown or named)
     return Dialect(
         forms, reasoning, reasons, reasons and not ends_with(samples.prompt, reasoning.start), answer_start, framing
@@ -149,6 +151,9 @@ def _form(text: str, turn_end: str, stops: Collection[str]) -> CallForm | None:
             form, after_name=after_name, tags=replace(form.tags, before_key=before_key, after_value=after_value)
         )
         closing, between = closing[len(after_value) :], between and between[len(after_value) :]
+    if form.body is Body.ENVELOPE and between is not None and not between.strip():  # no model runs objects together
+        is_list = text[:start].rstrip().endswith("[")
+        between = ", " if is_list else f"{closing}\n{text[:start] if closing else ''}"
     return replace(form, opening=_glue(text[:start]), between=between, closing=_glue(closing), sorts_keys=sorts_keys)
 
 

@@ -206,10 +206,11 @@ class _Calls:
             before = tags.before_string if is_string else tags.before_other
             start = f"/{_SPACE}{_glue(tags.before_key.strip())}{key}{_escaped(before)}/"
             if is_string:
-                options.append(f"{start} {self._raw_string(option, tags.after_value)}")
-                if (
-                    not option.keys() & _NARROWING and tags.before_string == tags.before_other
-                ):  # this allows the others too
+                text, is_free = self._raw_string(option, tags.after_value), not option.keys() & _NARROWING
+                # As for the reader, a closing tag that no other tag follows was only quoted.
+                goes_on = rf"(/{_SPACE}[^\s{_escaped(marks(tags.before_key)[0][0])}<]/ {text})*"
+                options.append(f"{start} {text} {goes_on * is_free}")
+                if is_free and tags.before_string == tags.before_other:  # this allows the others too
                     return options[-1]
             else:
                 options.append(f"{start} ({self._single(option)}) {_literal(tags.after_value)}")

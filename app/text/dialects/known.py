@@ -29,6 +29,9 @@ COMMON_FORMS = (
     CallForm(Body.OBJECT, "<tool_call>\n<function=", "</function>\n</tool_call>", after_name=">"),
 )
 
+# Llama's other form, which Meta documents and its templates never write.
+PYTHON_LIST = CallForm(Body.KEYWORDS, "[", "]", ", ", quote="'")
+
 _LFM = (CallForm(Body.KEYWORDS, "<|tool_call_start|>[", "]<|tool_call_end|>", ", ", quote="'"),)
 _PHI = (_json_list("<|tool_call|>", "<|/tool_call|>"), _json_list("functools"))
 _GRANITE = (_json_list("<|tool_call|>"), _json_list("<tool_call>"))
@@ -50,6 +53,7 @@ REASONINGS = {
     "<|inner_suffix|>": (Reasoning("<|inner_prefix|>", "<|inner_suffix|>"), ()),
     "<|END_THINKING|>": (Reasoning("<|START_THINKING|>", "<|END_THINKING|>"), ()),
     "◁/think▷": (Reasoning("◁think▷", "◁/think▷"), ()),
+    "Here is my thought process:": (Reasoning("Here is my thought process:", "\n\nHere is my response:"), ()),
     "[BEGIN FINAL RESPONSE]": (
         Reasoning("Here are my reasoning steps:\n", "\n[BEGIN FINAL RESPONSE]\n"),
         ("[END FINAL RESPONSE]",),

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from mlx_run.app.text.dialects.calls import heads
-from mlx_run.app.text.dialects.dialect import GAP, Body, CallForm, is_telling
+from mlx_run.app.text.dialects.dialect import GAP, Body, CallForm
 
 _CALL_TAG = re.compile(r"[<\[].*(call|tool|action|func).*[>\]]", re.IGNORECASE)
 
@@ -43,7 +43,7 @@ def call_openings(forms: tuple[CallForm, ...], names: tuple[str, ...]) -> tuple[
         opening = form.opening.partition(GAP)[0].strip()
         before, after = (form.envelope.before_name, '"') if form.body is Body.ENVELOPE else ("", "")
         named |= {text: text for name in names if (text := f"{form.opening.lstrip()}{before}{name}{after}") != name}
-        for head in (head.marks for head in heads(form) if opening and is_telling(head.marks)):
+        for head in (head.marks for head in heads(form) if opening and head.is_marked):
             start, end = max(opening.find(head[0]), 0), len(opening)
             if _CALL_TAG.fullmatch(head[0]):
                 end = start + len(head[0])

@@ -212,6 +212,32 @@ def test_with_tools_and_a_schema_a_reply_is_a_call_or_an_answer_that_fits(form):
     assert (piece.reasoning, json.loads(piece.text)) == ("Mud.", {"tide": "low"})
 
 
+def test_under_a_schema_reasoning_opens_only_with_its_token():
+    tokenizer = speaking(template(reasoning=("<|lane|>thought\n", "<|off|>"), prompt="{{ '<|off|>' if not thinking }}"))
+    assert not reader(tokenizer, schema=LOW)[1].allowed()[tokenizer.encode("<")[0]]
+    piece = generate(tokenizer, '<|lane|>thought\nMud.<|off|>{"tide": "out"}', schema=LOW)
+    assert (piece.reasoning, json.loads(piece.text)) == ("Mud.", {"tide": "low"})
+
+
+@pytest.mark.parametrize(("form", "tag"), [("key tags", "</v>"), ("line tags", "\n</parameter>\n")])
+def test_under_a_strict_tool_a_value_may_quote_its_closing_tag(form, tag):
+    free, tools = {"text": f"a {tag} b{tag}c"}, [strict("note", {"properties": {"text": {"type": "string"}}})]
+    piece = generate(speaking(DIALECTS[form]), own_call(form, "note", free), tools=tools)
+    assert (piece.text, piece.tool_calls) == ("", (ToolCall("note", free),))
+
+
+@pytest.mark.parametrize(
+    ("opening", "between", "closing"), [("[USE][", ", ", "]"), ("<use>", "</use>\n<use>", "</use>")]
+)
+def test_calls_that_a_template_runs_together_are_parted_as_a_model_parts_them(opening, between, closing):
+    call = '{"name": "tide", "arguments": {"tide": "low"}}'
+    each = '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}'
+    loop = "{% for c in m.tool_calls %}" + each + "{% endfor %}"
+    tokenizer = speaking(template("{% if m.tool_calls %}" + opening + loop + closing + "{% endif %}"))
+    piece = generate(tokenizer, opening + call + between + call + closing, tools=[strict("tide", LOW)], schema=LOW)
+    assert (piece.text, len(piece.tool_calls)) == ("", 2)
+
+
 def test_a_schema_holds_for_the_final_channel():
     piece = generate(speaking(HARMONY), "<|channel|>analysis<|message|>Mud.<|end|><|start|>assistant Out.", schema=LOW)
     assert (piece.reasoning, json.loads(piece.text)) == ("Mud.", {"tide": "low"})

@@ -75,6 +75,12 @@ def test_reasoning_that_the_template_only_strips():
     assert read(speaking(source.replace("m.reasoning_content", "false")), "a</thought>b") == ("a", "b", [])
 
 
+def test_a_marker_that_repeats_the_prompts_is_dropped():
+    tokenizer = speaking(template(prompt="<think>"))
+    assert read(tokenizer, "<think>a</think>b") == ("a", "b", [])
+    assert read(tokenizer, "</think>b", think=False) == ("", "b", [])
+
+
 SAVE = [ToolCall("save", {"count": 1})]
 
 
@@ -150,6 +156,10 @@ JSON = '{"name": "save", "arguments": {"count": 1}}'
         ),
         ("keywords", "<|use|>[save(text='it's ('a', 'b')', count=1)]<|used|>", {"text": "it's ('a', 'b')", "count": 1}),
         ("name and json", '<|use|>save<|with|>{"count": 1}', {"count": 1}),
+        ("name and json", 'save:0<|with|>{"count": 1}<|used|>', {"count": 1}),
+        ("marked strings", "call:save{count:1}<|used|>", {"count": 1}),
+        ("key tags", "save<k>count</k><v>1</v></tool_call>", {"count": 1}),
+        ("bare json", "[save(count=1)]", {"count": 1}),
     ],
 )
 def test_slips_are_forgiven(form, text, arguments):
@@ -166,6 +176,9 @@ def test_slips_are_forgiven(form, text, arguments):
         ("tagged json", f'<tool_call>{{"name": "other", "arguments": {JSON}}}</tool_call>'),
         ("tagged json", '<tool_call>{"name": "save", "count": 1}</tool_call>'),
         ("keywords", "[save(count=1)] would do it."),
+        ("bare json", "[save(count=1)] would do it."),
+        ("marked strings", "Write call:save{count:1}"),
+        ("key tags", "Either\nsave\nor\nsave_all"),
         ("line tags", "Use <tool_call> and <function=save_it>."),
     ],
 )
@@ -176,6 +189,7 @@ def test_what_is_no_call_stays_text(form, text):
 def test_a_call_counts_in_reasoning_only_if_the_reply_ends_with_it():
     tokenizer, text = speaking(template("line tags", prompt="<think>")), f"Hm.\n\n{line_call(COUNT)}"
     assert read(tokenizer, text, tools=TOOLS) == ("Hm.", "", SAVE)
+    assert read(tokenizer, text + "\n</think>\n", tools=TOOLS) == ("Hm.", "", SAVE)
     assert read(tokenizer, text + "</think>No.", tools=TOOLS) == (text, "No.", [])
 
 

@@ -3,7 +3,7 @@ from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.vocabularies import texts, tool
 
@@ -222,6 +222,7 @@ def test_any_string_survives_a_call(text, count):
 
 @settings(max_examples=100)
 @given(st.lists(st.sampled_from(["<think>", "</think>", "<tool_call>", "</tool_call>", "now", "<", " ", "\n", "."])))
+@example(["</think>", ".", " "])
 def test_the_cuts_between_tokens_never_matter(fragments):
     data, options = "".join(fragments).encode(), {"tools": TOOLS, "stop": [".."]}
     assert parse_cut(data, range(len(data)), **options) == parse_cut(data, [], **options)
