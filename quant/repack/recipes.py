@@ -24,11 +24,11 @@ def _k_scales(blocks: Array) -> Array:
         join(word & 0x3F3F3F3F, (low & 0x0F0F0F0F) | (word >> 2 & 0x30303030))
         for word, low in ((scales, rest), (minimums, rest >> 4))
     )
-    return scales | minimums.astype(np.uint16) << 8
+    return scales | minimums.astype(np.uint16) << 8  # type: ignore[no-any-return]
 
 
 def _six_bit_scales(low: Array, low_run: int, high: Array, high_run: int) -> Array:
-    return (fields(low, 4, low_run) | fields(high, 2, high_run, shift=4)) - 32  # type: ignore[no-any-return]
+    return (fields(low, 4, low_run) | fields(high, 2, high_run, shift=4)) - 32
 
 
 # A block's planes, then its units, then its scales.
