@@ -58,12 +58,8 @@ class Decoder:
     @property
     def idle_bytes(self) -> int:
         """What decoding one token does not read: the experts that it passes over, and the tables that it looks up."""
-        is_tied = self.embedding.codes is self.head.weights[0].codes
-        tables = [
-            self.position_table,
-            self.layer_inputs and self.layer_inputs.table,
-            None if is_tied else self.embedding,
-        ]
+        untied = None if self.embedding.codes is self.head.weights[0].codes else self.embedding
+        tables = [untied, self.position_table, self.layer_inputs and self.layer_inputs.table]
         return sum(layer.idle_bytes for layer in self.layers) + sum(table.nbytes for table in tables if table)
 
     def stage(self, layers: range) -> "Decoder":

@@ -67,10 +67,8 @@ class PredictingDecoder(Decoder):
         self._head = cast(DraftHead, self.draft_head)
         self._mixer = self._head.layer.mixer
         self._hidden = self._replayed(PredictingDecoder._hidden_piece)
-        self._enter, self._leave = (
-            self._replayed(PredictingDecoder._enter_piece),
-            self._replayed(PredictingDecoder._leave_piece),
-        )
+        self._enter = self._replayed(PredictingDecoder._enter_piece)
+        self._leave = self._replayed(PredictingDecoder._leave_piece)
 
     @property
     def predictor(self) -> Predictor:

@@ -11,7 +11,7 @@ from mlx_run.archs.layers.mlp import Mlp
 from mlx_run.archs.layers.rope import Rope
 from mlx_run.archs.load import assembly
 from mlx_run.archs.load.assembly import Norms
-from mlx_run.archs.load.attention import attention_spec, head_norms, per_head, rotary_attention, separate_qkv
+from mlx_run.archs.load.attention import attention_spec, head_norms, rotary_attention, separate_qkv
 from mlx_run.archs.load.binder import Binder, Name
 from mlx_run.archs.load.gguf_keys import gguf_list, gguf_number, gguf_value
 from mlx_run.archs.load.mlp import swiglu, swiglu_parts
@@ -44,8 +44,8 @@ class GemmaSettings(RotaryConfig):
     max_position_embeddings: int = setting("context_length", 131072, most=MAX_CONTEXT)
     rms_norm_eps: float = setting("attention.layer_norm_rms_epsilon", 1e-6)
     hidden_activation: str = setting(default="gelu_pytorch_tanh", only=("gelu_pytorch_tanh",))
-    rope_theta: float = setting("rope.freq_base", 1e6)
-    rope_local_base_freq: float = setting("rope.freq_base_swa", 1e4)
+    rope_theta: float = setting("rope.global.freq_base|rope.freq_base", 1e6)
+    rope_local_base_freq: float = setting("rope.local.freq_base|rope.freq_base_swa", 1e4)
     sliding_window: int = setting("attention.sliding_window", 4096, most=MAX_CONTEXT)
     sliding_window_pattern: int = setting(default=6, alias="_sliding_window_pattern")
     layer_types: tuple[str, ...] | None = setting(default=None, only=("full_attention", "sliding_attention"))
@@ -103,8 +103,6 @@ class Settings(GemmaSettings):
         is_stretched = is_large or number("context_length") >= STRETCHED_CONTEXT
         if is_stretched and gguf_value(checkpoint, "rope.scaling.type") is None:
             values["rope_scaling"] = values["rope_scaling"] or {"type": "linear", "factor": STRETCH}
-        for name, layers in {"rope_theta": "global", "rope_local_base_freq": "local"}.items():
-            values[name] = number(f"rope.{layers}.freq_base", float) or values[name]
         if not number("attention.sliding_window") or set(values["layer_types"] or ()) == {"full_attention"}:
             return values | {"sliding_window": None, "sliding_window_pattern": 1}  # another maker's, with no window
         return values | {"final_logit_softcapping": None}  # Ollama's 1B carries Gemma 2's, which is not used
@@ -122,9 +120,8 @@ class GemmaLayer(Layer):
     after_mlp: Norm
 
     def leave(self, ops: Ops, stream: mx.array, mixed: Parts, inputs: mx.array | None) -> tuple[mx.array, Branch]:
-        stream, x = ops.add_norm(
-            stream, Branch(self.mixer.finish(ops, mixed).values, norm=self.after_mixer), self.mlp_norm
-        )
+        attended = Branch(self.mixer.finish(ops, mixed).values, norm=self.after_mixer)
+        stream, x = ops.add_norm(stream, attended, self.mlp_norm)
         return stream, Branch(self.mlp(ops, x).values, norm=self.after_mlp)
 
 
@@ -134,10 +131,8 @@ def build(config: Settings, binder: Binder) -> Decoder:
 
     def layer(weights: Binder, slides: bool) -> Layer:
         spec = attention_spec(config, config.sliding_window * slides, config.query_pre_attn_scalar**-0.5)
-        head_norm = per_head(weights, norm, head_norms(weights, norm, spec))
-        attention = rotary_attention(
-            weights, config, spec, ropes[slides], separate_qkv(weights, config), head_norm=head_norm
-        )
+        qkv, head_norm = separate_qkv(weights, config), head_norms(weights, norm, spec)
+        attention = rotary_attention(weights, config, spec, ropes[slides], qkv, head_norm=head_norm)
         first, second, after_mixer, after_mlp = (norm(weights, name) for name in NORMS)
         mlp = geglu(weights, config, config.intermediate_size)
         return GemmaLayer(first, attention, second, mlp, after_mixer=after_mixer, after_mlp=after_mlp)

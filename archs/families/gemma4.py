@@ -3,26 +3,25 @@
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
-import numpy as np
 
 from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.families import gemma3
 from mlx_run.archs.layers.attention import Attention
-from mlx_run.archs.layers.experts import Experts
+from mlx_run.archs.layers.experts import ExpertsBeside
 from mlx_run.archs.layers.layer import Layer, Parts
 from mlx_run.archs.layers.layer_inputs import OwnInput
 from mlx_run.archs.layers.rope import Rope
 from mlx_run.archs.load.assembly import Norms
-from mlx_run.archs.load.attention import attention_spec, head_norms, per_head, rotary_attention, separate_qkv
+from mlx_run.archs.load.attention import attention_spec, head_norms, rotary_attention, separate_qkv
 from mlx_run.archs.load.binder import Binder, Name
-from mlx_run.archs.load.derived import computed
 from mlx_run.archs.load.gguf_keys import gguf_list, gguf_number
 from mlx_run.archs.load.layer_inputs import layer_inputs, own_input
-from mlx_run.archs.load.mlp import expert_parts, experts
+from mlx_run.archs.load.mlp import experts_beside
 from mlx_run.archs.load.rope_scaling import make_rope
 from mlx_run.archs.load.values import MAX_CONTEXT, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_HEADS, MAX_LAYERS, Values, setting
 from mlx_run.archs.ops.plain import Ops
-from mlx_run.archs.ops.specs import Branch, Norm, Routing
+from mlx_run.archs.ops.specs import Branch
+from mlx_run.errors import UnsupportedError
 from mlx_run.quant.files.checkpoint import Checkpoint
 
 NEVER_TURNS = 1e10
@@ -38,7 +37,6 @@ class Settings(gemma3.GemmaSettings):
     global_head_dim: int = setting("attention.key_length", 512, most=MAX_HEAD_SIZE)
     num_global_key_value_heads: int | None = setting(default=None, most=MAX_HEADS)
     attention_k_eq_v: bool = False
-    use_bidirectional_attention: str = setting(default="vision", only=("vision",))
     num_kv_shared_layers: int = setting("attention.shared_kv_layers", 0, least=0, most=MAX_LAYERS)
     hidden_size_per_layer_input: int = setting("embedding_length_per_layer_input", 0, least=0)
     enable_moe_block: bool = False
@@ -64,11 +62,12 @@ class Settings(gemma3.GemmaSettings):
     @classmethod
     def from_json(cls, values: Values) -> Values:
         """Later versions of transformers save the global layers' sizes for each of them."""
+        if values.get("use_bidirectional_attention") == "all":
+            raise UnsupportedError("This model's text attends in both directions, which mlx-run lacks.")
         if isinstance(own := values.get("per_layer_config"), dict):
             first: Values = next(iter(own.values()), {})
-            cls.require(
-                isinstance(first, dict) and all(each == first for each in own.values()), "the global layers differ"
-            )
+            are_alike = isinstance(first, dict) and all(each == first for each in own.values())
+            cls.require(are_alike, "the global layers differ")
             size = first.get("head_dim", values.get("head_dim"))
             values = values | {"global_head_dim": size, "num_global_key_value_heads": first.get("num_key_value_heads")}
         return super().from_json(values)
@@ -90,35 +89,24 @@ class Settings(gemma3.GemmaSettings):
         }
 
     def saved(self) -> Values:
-        values, full = super().saved(), self.for_global_layers.rope_scaling or {}
+        values = super().saved()
+        full = (self.for_global_layers.rope_scaling or {}) | {"rope_theta": values.pop("rope_theta")}
         local = {"rope_type": "default", "rope_theta": values.pop("rope_local_base_freq")}
         del values["rope_scaling"]
         doubled = replace(self, intermediate_size=self.widths[0], use_double_wide_mlp=True).widths == self.widths
         if doubled or len(set(self.widths)) == 1:
             values |= {"intermediate_size": self.widths[0], "use_double_wide_mlp": doubled}
         return values | {
-            "rope_parameters": {
-                "sliding_attention": local,
-                "full_attention": full | {"rope_theta": values.pop("rope_theta")},
-            },
+            "rope_parameters": {"sliding_attention": local, "full_attention": full},
             "layer_types": ["sliding_attention" if each else "full_attention" for each in self.slides],
             "vocab_size_per_layer_input": self.vocab_size,
             "final_logit_softcapping": self.final_logit_softcapping,
         }
 
 
-@dataclass(frozen=True, eq=False)
-class Mixture:
-    router_norm: Norm
-    before: Norm
-    experts: Experts
-    after_dense: Norm
-    after: Norm
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Gemma4Layer(gemma3.GemmaLayer):
-    mixture: Mixture | None
+    mixture: ExpertsBeside | None
     own_input: OwnInput | None
     gain: mx.array
 
@@ -128,10 +116,8 @@ class Gemma4Layer(gemma3.GemmaLayer):
 
     def leave(self, ops: Ops, stream: mx.array, mixed: Parts, inputs: mx.array | None) -> tuple[mx.array, Branch]:
         stream, branch = super().leave(ops, stream, mixed, inputs)
-        if moe := self.mixture:
-            routed = moe.experts(ops, ops.norm(stream, moe.before), ops.norm(stream, moe.router_norm))
-            dense = ops.norm(branch.values, moe.after_dense)
-            branch = Branch(ops.add_norm(dense, Branch(routed.values, norm=moe.after), self.after_mlp)[1])
+        if self.mixture:
+            branch = self.mixture(ops, stream, branch.values, self.after_mlp)
         if self.own_input and inputs is not None:
             stream = ops.add(stream, branch)
             branch = self.own_input(ops, stream, inputs)
@@ -142,6 +128,7 @@ def build(config: Settings, binder: Binder) -> Decoder:
     norm, wide = Norms(config.hidden_size, config.rms_norm_eps), config.for_global_layers
     kinds = {True: (config, config.local_rope), False: (wide, make_rope(wide))}
     own_width = config.hidden_size_per_layer_input
+    expert_sizes = config.num_experts, config.top_k_experts, config.moe_intermediate_size
     sources: dict[bool, Attention] = {}
 
     def layer(index: int, weights: Binder, slides: bool, width: int) -> Layer:
@@ -155,7 +142,7 @@ def build(config: Settings, binder: Binder) -> Decoder:
             *(first, attention, second, gemma3.geglu(weights, config, width)),
             after_mixer=after_mixer,
             after_mlp=after_mlp,
-            mixture=_mixture(weights, config, norm) if config.enable_moe_block else None,
+            mixture=experts_beside(weights, norm, *expert_sizes, gemma3.GEGLU) if config.enable_moe_block else None,
             own_input=own_input(weights, norm, own_width) if own_width else None,
             gain=weights.planner.vector([gain]),
         )
@@ -170,28 +157,8 @@ def _attention(
     binder: Binder, config: Settings, rope: Rope, norm: Norms, slides: bool, source: Attention | None
 ) -> Attention:
     spec = replace(attention_spec(config, config.sliding_window * slides, 1.0), stores=source is None)
-    weights = head_norms(binder, norm, spec)
     if source:
         binder.ignore(Name("self_attn.k_proj|self_attn.k_norm|self_attn.v_proj", "attn_k|attn_k_norm|attn_v"))
-    else:
-        weights += [computed(weights[0], np.ones_like)] * spec.kv_heads  # the values' norm has no weight
     letters = "q" if source else "qkk" if config.attention_k_eq_v and not slides else "qkv"
-    qkv, head_norm = separate_qkv(binder, config, letters=letters), per_head(binder, norm, weights)
+    qkv, head_norm = separate_qkv(binder, config, letters=letters), head_norms(binder, norm, spec, values=True)
     return replace(rotary_attention(binder, config, spec, rope, qkv, head_norm=head_norm), source=source)
-
-
-def _mixture(binder: Binder, config: Settings, norm: Norms) -> Mixture:
-    count, hidden, vector = config.num_experts, config.hidden_size, binder.planner.vector
-    config.require(0 not in (count, config.top_k_experts, config.moe_intermediate_size), "the experts have no size")
-    scale = binder.bind(Name("router.scale", "ffn_gate_inp.scale"), (hidden,), "")
-    scales = binder.bind(
-        Name("router.per_expert_scale", "ffn_down_exps.scale|ffn_gate_inp.per_expert_scale"), (count,), ""
-    )
-    stacks = expert_parts(binder, count, hidden, config.moe_intermediate_size, stacked="experts.switch_glu")
-    routing = Routing("softmax", config.top_k_experts, expert_scales=vector([scales]))
-    return Mixture(
-        Norm(vector([computed(scale, lambda weight: weight * hidden**-0.5)]), None, norm.eps),
-        norm(binder, Name("pre_feedforward_layernorm_2", "pre_ffw_norm_2")),
-        replace(experts(binder, "router.proj", routing, stacks), activation=gemma3.GEGLU),
-        *(norm(binder, Name(f"post_feedforward_layernorm_{n}", f"post_ffw_norm_{n}")) for n in (1, 2)),
-    )

@@ -10,7 +10,7 @@ from mlx_run.archs.layers.experts import Experts
 from mlx_run.archs.layers.layer import Layer, Mixer
 from mlx_run.archs.load import assembly
 from mlx_run.archs.load.assembly import Norms
-from mlx_run.archs.load.attention import attention_spec, head_norms, per_head, rotary_attention, separate_qkv
+from mlx_run.archs.load.attention import attention_spec, head_norms, rotary_attention, separate_qkv
 from mlx_run.archs.load.binder import Binder, Layout, Name
 from mlx_run.archs.load.gguf_keys import gguf_number
 from mlx_run.archs.load.mlp import dense_swiglu, expert_parts, experts, swiglu_parts
@@ -66,20 +66,18 @@ class Settings(MixtureSettings):
     partial_rotary_factor: float = 0.5
     attention_bias: bool = False
     use_qk_norm: bool = False
+    mlx_lm_scales_rope = False
 
     @classmethod
     def from_gguf(cls, checkpoint: Checkpoint) -> Values:
         return super().from_gguf(checkpoint) | {"use_qk_norm": "blk.0.attn_q_norm.weight" in checkpoint.tensors}
-
-    def mlx_lm_fault(self) -> str | None:
-        return None if self.rope_type == "default" else "it ignores the rope scaling"
 
 
 def build(config: Settings, binder: Binder) -> Decoder:
     norm, spec, rope = Norms(config.hidden_size, config.rms_norm_eps), attention_spec(config), make_rope(config)
 
     def attention(weights: Binder) -> Attention:
-        head_norm = per_head(weights, norm, head_norms(weights, norm, spec)) if config.use_qk_norm else None
+        head_norm = head_norms(weights, norm, spec) if config.use_qk_norm else None
         qkv = separate_qkv(weights, config, config.attention_bias)
         return rotary_attention(weights, config, spec, rope, qkv, head_norm=head_norm)
 

@@ -13,11 +13,11 @@ from mlx_run.archs.load import assembly
 from mlx_run.archs.load.assembly import Norms, Projection
 from mlx_run.archs.load.attention import attention_spec, rotary_attention, separate_qkv
 from mlx_run.archs.load.binder import Binder, Layout, Name
-from mlx_run.archs.load.derived import computed, each_transposed
 from mlx_run.archs.load.gguf_keys import tensor_shape
 from mlx_run.archs.load.mlp import experts
 from mlx_run.archs.load.rope_scaling import make_rope
 from mlx_run.archs.load.settings import SwigluConfig
+from mlx_run.archs.load.transposed import each_transposed
 from mlx_run.archs.load.values import MAX_CONTEXT, MAX_EXPERTS, Values, setting
 from mlx_run.archs.ops.specs import Activation, AttentionSpec, Routing
 from mlx_run.quant.files.checkpoint import Checkpoint
@@ -92,7 +92,7 @@ def _experts(binder: Binder, config: Settings) -> Experts:
     if binder.stored(GATE_UP):  # rows of gate and up in turn
         both, bias = _stack(binder, GATE_UP, count, 2 * width, hidden)
         parts = [
-            (both.take(np.arange(first, 2 * width, 2)), computed(bias, itemgetter(np.s_[:, first::2]), (count, width)))
+            (both.take(np.arange(first, 2 * width, 2)), bias.computed(itemgetter(np.s_[:, first::2]), (count, width)))
             for first in (0, 1)
         ]
     else:

@@ -8,7 +8,7 @@ from mlx_run.archs.layers.layer import Layer
 from mlx_run.archs.layers.recurrent import ShortConvolution
 from mlx_run.archs.load import assembly
 from mlx_run.archs.load.assembly import Norms
-from mlx_run.archs.load.attention import attention_spec, head_norms, per_head, rotary_attention, separate_qkv
+from mlx_run.archs.load.attention import attention_spec, head_norms, rotary_attention, separate_qkv
 from mlx_run.archs.load.binder import Binder, Layout, Name
 from mlx_run.archs.load.gguf_keys import hybrid_layers, tensor_shape
 from mlx_run.archs.load.mlp import swiglu
@@ -18,6 +18,7 @@ from mlx_run.archs.load.values import MAX_WIDTH, Values, setting
 from mlx_run.archs.ops.specs import Convolution
 from mlx_run.quant.files.checkpoint import Checkpoint
 
+OUTPUT = Name("self_attn.out_proj", "attn_output")
 NORMS = (Name("operator_norm", "attn_norm"), Name("ffn_norm", "ffn_norm"))
 
 
@@ -33,6 +34,7 @@ class Settings(RotaryConfig):
     norm_eps: float = setting("attention.layer_norm_rms_epsilon", 1e-5)
     rope_theta: float = setting("rope.freq_base", 1e6, alias="theta")
     tie_word_embeddings: bool = setting(default=True, alias="tie_embedding")
+    mlx_lm_scales_rope = False
 
     @property
     def width(self) -> int:
@@ -52,13 +54,10 @@ class Settings(RotaryConfig):
 
     def saved(self) -> Values:
         kinds = ["full_attention" if each else "conv" for each in self.attends]
-        return super().saved() | {"block_dim": self.hidden_size, "layer_types": kinds}
+        return super().saved() | {"block_dim": self.hidden_size, "layer_types": kinds, "conv_bias": False}
 
     def mlx_lm_lacks(self) -> str | None:
         return None if self.tie_word_embeddings else "a head of its own for LFM2"
-
-    def mlx_lm_fault(self) -> str | None:
-        return None if self.rope_type == "default" else "it ignores the rope scaling"
 
 
 def build(config: Settings, binder: Binder) -> Decoder:
@@ -67,13 +66,8 @@ def build(config: Settings, binder: Binder) -> Decoder:
     norm, rope = Norms(hidden, config.norm_eps), make_rope(config)
 
     def attention(weights: Binder) -> Attention:
-        qkv, head_norm = (
-            separate_qkv(weights, config),
-            per_head(weights, norm, head_norms(weights, norm, spec, "layernorm")),
-        )
-        return rotary_attention(
-            weights, config, spec, rope, qkv, False, Name("self_attn.out_proj", "attn_output"), head_norm
-        )
+        qkv, head_norm = separate_qkv(weights, config), head_norms(weights, norm, spec, "layernorm")
+        return rotary_attention(weights, config, spec, rope, qkv, output_name=OUTPUT, head_norm=head_norm)
 
     def layer(weights: Binder, attends: bool) -> Layer:
         shapes = {("w1", "gate"): (width, hidden), ("w3", "up"): (width, hidden), ("w2", "down"): (hidden, width)}

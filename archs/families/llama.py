@@ -33,9 +33,7 @@ class Settings(SwigluConfig):
     @property
     def windows(self) -> list[int]:
         full = self.full_layers(self.layer_types, MAX_LAYERS + 1)
-        return [
-            0 if is_full else size for size, is_full in zip(self.per_layer(self.sliding_window or 0), full, strict=True)
-        ]
+        return [0 if full[index] else size for index, size in enumerate(self.per_layer(self.sliding_window or 0))]
 
     @classmethod
     def from_json(cls, values: Values) -> Values:
@@ -70,7 +68,7 @@ class Settings(SwigluConfig):
 
     def mlx_lm_fault(self) -> str | None:
         is_heeded = self.layer_types and 0 in self.windows
-        return "it ignores the sliding window" if any(self.windows) and not is_heeded else None
+        return "it ignores the sliding window" if any(self.windows) and not is_heeded else super().mlx_lm_fault()
 
 
 def build(config: Settings, binder: Binder, mlp: Callable[[Binder], Mlp | Experts] | None = None) -> Decoder:
@@ -79,9 +77,8 @@ def build(config: Settings, binder: Binder, mlp: Callable[[Binder], Mlp | Expert
     def layer(weights: Binder, window: int) -> Layer:
         qkv = separate_qkv(weights, config, config.attention_bias, gguf_interleaves=True)
         attention = rotary_attention(weights, config, attention_spec(config, window), rope, qkv, config.attention_bias)
-        return assembly.layer(
-            weights, norm, attention, mlp(weights) if mlp else dense_swiglu(weights, config, config.mlp_bias)
-        )
+        own_mlp = mlp(weights) if mlp else dense_swiglu(weights, config, config.mlp_bias)
+        return assembly.layer(weights, norm, attention, own_mlp)
 
     layers = list(map(layer, binder.layers(config.num_hidden_layers), config.windows))
     return assembly.decoder(binder, config, layers, norm(binder, assembly.FINAL_NORM))

@@ -13,18 +13,17 @@ class Settings(llama.Settings):
     @classmethod
     def from_gguf(cls, checkpoint: Checkpoint) -> Values:
         values = super().from_gguf(checkpoint)
-        growth = [gguf_number(checkpoint, key, float) for key in ("attention.temperature_scale", "rope.scaling_beta")]
+        growth = gguf_number(checkpoint, "attention.temperature_scale|rope.scaling_beta", float)
         # llama.cpp keeps only mscale_all_dim.
-        scaling = {"mscale": 1.0, "llama_4_scaling_beta": max(growth)} | (values["rope_scaling"] or {})
+        scaling = {"mscale": 1.0, "llama_4_scaling_beta": growth} | (values["rope_scaling"] or {})
         return values | {"rope_scaling": scaling}
 
     def saved(self) -> Values:
         values = super().saved()
         rope = {"rope_type": "default", "llama_4_scaling_beta": 0.0} | (self.rope_scaling or {})
         rope |= {"rope_theta": self.rope_theta} | (values.pop("rope_scaling") or {})
-        rope.setdefault(
-            "original_max_position_embeddings", self.original_max_position_embeddings or self.max_position_embeddings
-        )
+        original = self.original_max_position_embeddings or self.max_position_embeddings
+        rope.setdefault("original_max_position_embeddings", original)
         return values | {"model_type": "ministral3", "rope_parameters": rope}
 
 

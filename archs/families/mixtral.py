@@ -17,12 +17,10 @@ class Settings(llama.Settings):
     num_experts_per_tok: int = setting("expert_used_count")
     rope_theta: float = setting("rope.freq_base", 1e6)
     rms_norm_eps: float = setting("attention.layer_norm_rms_epsilon", 1e-5)
+    mlx_lm_scales_rope = False
 
     def saved(self) -> Values:
         return super().saved() | {"model_type": "mixtral"}
-
-    def mlx_lm_fault(self) -> str | None:
-        return super().mlx_lm_fault() if self.rope_type == "default" else "it ignores the rope scaling"
 
 
 def build(config: Settings, binder: Binder) -> Decoder:

@@ -10,7 +10,7 @@ from mlx_run.archs.layers.layer import Layer
 from mlx_run.archs.layers.mlp import Mlp
 from mlx_run.archs.load import assembly
 from mlx_run.archs.load.assembly import Norms
-from mlx_run.archs.load.attention import attention_spec, head_norms, per_head, rotary_attention, separate_qkv
+from mlx_run.archs.load.attention import attention_spec, head_norms, rotary_attention, separate_qkv
 from mlx_run.archs.load.binder import Binder
 from mlx_run.archs.load.mlp import dense_swiglu
 from mlx_run.archs.load.rope_scaling import make_rope
@@ -30,7 +30,7 @@ def build(config: Settings, binder: Binder, mlp: Callable[[Binder], Mlp | Expert
 
     def layer(weights: Binder) -> Layer:
         qkv = separate_qkv(weights, config, config.attention_bias)
-        head_norm = per_head(weights, norm, head_norms(weights, norm, spec))
+        head_norm = head_norms(weights, norm, spec)
         attention = rotary_attention(weights, config, spec, rope, qkv, config.attention_bias, head_norm=head_norm)
         return assembly.layer(weights, norm, attention, mlp(weights) if mlp else dense_swiglu(weights, config))
 

@@ -14,9 +14,8 @@ from mlx_run.archs.layers.recurrent import DeltaNet
 from mlx_run.archs.layers.rope import Rope
 from mlx_run.archs.load import assembly
 from mlx_run.archs.load.assembly import Norms
-from mlx_run.archs.load.attention import attention_spec, head_norms, per_head, rotary_attention, separate_qkv
+from mlx_run.archs.load.attention import attention_spec, head_norms, rotary_attention, separate_qkv
 from mlx_run.archs.load.binder import Binder, Layout, Name
-from mlx_run.archs.load.derived import computed
 from mlx_run.archs.load.gguf_keys import gguf_value, hybrid_layers
 from mlx_run.archs.load.mlp import dense_swiglu
 from mlx_run.archs.load.rope_scaling import make_rope
@@ -86,9 +85,8 @@ def build(config: Settings, binder: Binder, mlp: Callable[[Binder], Mlp | Expert
     head, is_ollama = binder.draft_head(count), binder.checkpoint.is_gguf and binder.stored(Name("", "mtp.fc"))
     names = [Name(f"mtp.{name}", f"blk.{count}.nextn.{other}|mtp.{name}") for name, other in HEAD_NAMES.items()]
     last = layer(head.within("mtp.layers.0", "mtp.layers.0" if is_ollama else f"blk.{count}"), True)
-    return replace(
-        decoder, draft_head=assembly.draft_head(head, replace(norm, less_one=True) if is_ollama else norm, names, last)
-    )
+    outer_norm = replace(norm, less_one=True) if is_ollama else norm
+    return replace(decoder, draft_head=assembly.draft_head(head, outer_norm, names, last))
 
 
 def _attention(binder: Binder, config: Settings, norm: Norms, rope: Rope) -> Attention:
@@ -96,7 +94,7 @@ def _attention(binder: Binder, config: Settings, norm: Norms, rope: Rope) -> Att
     rows = np.arange(2 * spec.heads * spec.head_size).reshape(spec.heads, 2, -1)  # each head's query, then its gate
     both = assembly.projection(binder, Name("self_attn.q_proj", "attn_q"), rows.size, hidden)
     parts = [both.take(rows[:, 0].ravel()), *separate_qkv(binder, config, letters="kv"), both.take(rows[:, 1].ravel())]
-    head_norm = per_head(binder, norm, head_norms(binder, norm, spec))
+    head_norm = head_norms(binder, norm, spec)
     return replace(rotary_attention(binder, config, spec, rope, parts, head_norm=head_norm), gated=True)
 
 
@@ -120,9 +118,8 @@ def _delta_net(binder: Binder, config: Settings) -> DeltaNet:
     taps = binder.find(TAPS, (len(channels), config.linear_conv_kernel_dim))
     binder.saved_as(keep(TAPS, taps, channels), Layout(shape=(len(channels), 1, config.linear_conv_kernel_dim)))
     rates, step_bias = (binder.find(name, (heads,), "") for name in (RATES, STEP_BIAS))
-    rates, logs = (
-        (rates, computed(rates, lambda a: np.log(-a))) if is_gguf else (computed(rates, lambda a: -np.exp(a)), rates)
-    )
+    logs = rates.computed(lambda a: np.log(-a)) if is_gguf else rates
+    rates = rates if is_gguf else logs.computed(lambda a: -np.exp(a))
     binder.saved_as(keep(RATES, logs, order, ""), Layout(float32=True))
     keep(STEP_BIAS, step_bias, order, "")
     output = assembly.projection(binder, Name("out_proj", "ssm_out"), config.hidden_size, heads * size)

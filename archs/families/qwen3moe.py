@@ -22,6 +22,7 @@ class Settings(qwen3.Settings):
     norm_topk_prob: bool = False
     decoder_sparse_step: int = setting(default=1)
     mlp_only_layers: tuple[int, ...] | None = setting(default=None, least=0)
+    mlx_lm_scales_rope = False
 
     @classmethod
     def from_gguf(cls, checkpoint: Checkpoint) -> Values:
@@ -33,9 +34,6 @@ class Settings(qwen3.Settings):
 
     def saved(self) -> Values:
         return {"mlp_only_layers": []} | super().saved()
-
-    def mlx_lm_fault(self) -> str | None:
-        return None if self.rope_type == "default" else "it ignores the rope scaling"
 
 
 def build(config: Settings, binder: Binder) -> Decoder:

@@ -93,9 +93,8 @@ class LayerStates:
         """Note a pass."""
         self._end = segment.start + segment.count
         if self._end > self._horizon:
-            self._floor = max(
-                self._floor, self._end - (MAX_DRAFT if segment.drafted == segment.count else segment.drafted)
-            )
+            revocable = MAX_DRAFT if segment.drafted == segment.count else segment.drafted
+            self._floor = max(self._floor, self._end - revocable)
 
     def copy(self, length: int, permit: Permit) -> "LayerStates":
         states = self.states | (self._snapshots[length] if 0 < length < self._floor else {})

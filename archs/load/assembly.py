@@ -12,10 +12,9 @@ from mlx_run.archs.layers.experts import Experts
 from mlx_run.archs.layers.layer import DraftHead, Layer, Mixer
 from mlx_run.archs.layers.mlp import Linear, Mlp
 from mlx_run.archs.load.binder import Binder, Name
-from mlx_run.archs.load.derived import Numbers, computed
 from mlx_run.archs.load.settings import Config
 from mlx_run.archs.ops.specs import Norm
-from mlx_run.quant.files.matrices import Matrix, Rows
+from mlx_run.quant.files.matrices import Matrix, Numbers, Rows
 
 EMBEDDING = Name("model.embed_tokens", "token_embd")
 FINAL_NORM = Name("model.norm", "output_norm")
@@ -67,8 +66,8 @@ class Norms:
 
     def weight(self, binder: Binder, name: Name, size: int) -> Matrix:
         found = binder.find(name, (size,))
-        binder.keep(name, computed(found, lambda weight: weight - 1) if self.less_one is False else found)
-        return computed(found, lambda weight: weight + 1) if self.less_one else found
+        binder.keep(name, found.computed(lambda weight: weight - 1) if self.less_one is False else found)
+        return found.computed(lambda weight: weight + 1) if self.less_one else found
 
 
 def small_matrix(binder: Binder, *parts: Matrix, dtype: mx.Dtype = mx.float32) -> mx.array:
@@ -78,7 +77,7 @@ def small_matrix(binder: Binder, *parts: Matrix, dtype: mx.Dtype = mx.float32) -
     def joined(first: Numbers) -> Numbers:
         return np.hstack([first, *(part.floats() for part in parts[1:])])
 
-    return binder.planner.vector([computed(parts[0], joined, (rows * columns,))], dtype, rows)
+    return binder.planner.vector([parts[0].computed(joined, (rows * columns,))], dtype, rows)
 
 
 def layer(binder: Binder, norm: Norms, mixer: Mixer, mlp: Mlp | Experts, names: Sequence[Name] = LAYER_NORMS) -> Layer:

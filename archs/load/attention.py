@@ -21,14 +21,16 @@ def attention_spec(config: RotaryConfig, window: int | None = None, scale: float
     return AttentionSpec(config.num_attention_heads, config.kv_heads, size, scale or size**-0.5, window)
 
 
-def head_norms(binder: Binder, norm: Norms, spec: AttentionSpec, ending: str = "norm") -> list[Matrix]:
-    """The weight of each query head's RMSNorm, and of each key head's, for `per_head`."""
-    counts = {"q": spec.heads, "k": spec.kv_heads} if spec.stores else {"q": spec.heads}
-    names = {Name(f"self_attn.{letter}_{ending}", f"attn_{letter}_norm"): count for letter, count in counts.items()}
-    return [each for name, count in names.items() for each in [norm.weight(binder, name, spec.head_size)] * count]
+def head_norms(binder: Binder, norm: Norms, spec: AttentionSpec, ending: str = "norm", values: bool = False) -> Norm:
+    """An RMSNorm on each query and key head and, if `values`, one without a weight on each value head."""
 
+    def weight(letter: str) -> Matrix:
+        return norm.weight(binder, Name(f"self_attn.{letter}_{ending}", f"attn_{letter}_norm"), spec.head_size)
 
-def per_head(binder: Binder, norm: Norms, weights: Sequence[Matrix]) -> Norm:
+    weights = [weight("q")] * spec.heads
+    if spec.stores:
+        weights += [weight("k")] * spec.kv_heads
+        weights += [weights[0].computed(np.ones_like)] * spec.kv_heads * values
     return Norm(binder.planner.vector(weights, rows=len(weights)), None, norm.eps)
 
 

@@ -85,9 +85,8 @@ class Binder:
         return replace(self, ledger=self.ledger.draft_head, layer_index=index)
 
     def within(self, module: str, gguf: str = "") -> "Binder":
-        return replace(
-            self, prefix=Name(f"{self.prefix.safetensors}{module}.", self.prefix.gguf + (gguf and f"{gguf}."))
-        )
+        prefix = Name(f"{self.prefix.safetensors}{module}.", self.prefix.gguf + (gguf and f"{gguf}."))
+        return replace(self, prefix=prefix)
 
     def stored(self, name: Name, suffix: str = ".weight") -> str | None:
         """The tensor's full name in the checkpoint, if it is there."""

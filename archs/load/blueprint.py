@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 
 from mlx_run.archs.decoder import Decoder
 from mlx_run.archs.layers.layer import Mixer
-from mlx_run.archs.load import derived
+from mlx_run.archs.load import transposed
 from mlx_run.archs.load.binder import Binder, Ledger
 from mlx_run.archs.load.mlx_lm_adapter import MlxLmBlueprint
 from mlx_run.archs.load.registry import FAMILIES, Family
@@ -111,7 +111,7 @@ class Blueprint:
         repacker = Repacker(self.ops, self.quantize, self.compact, lambda done: progress("Loading", done, total))
         absent = Planner(self.ops, self.quantize, self.compact)
         decoder = self._assemble(lambda part: repacker if part in wanted else absent, Ledger())
-        derived.forget()
+        transposed.forget()
         if predictor:
             return PredictingDecoder(**{each.name: getattr(decoder, each.name) for each in fields(decoder)})
         return decoder

@@ -12,16 +12,18 @@ from mlx_run.quant.files.matrices import Matrix
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 # As llama.cpp and Ollama name them.
 _YARN_KEYS = {
-    "beta_fast": ("yarn_beta_fast", "beta_fast"),
-    "beta_slow": ("yarn_beta_slow", "beta_slow"),
-    "attention_factor": ("yarn_attn_factor",),
-    "mscale": ("mscale",),
-    "mscale_all_dim": ("yarn_log_multiplier", "mscale_all_dim"),
+    "beta_fast": "rope.scaling.yarn_beta_fast|rope.scaling.beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow|rope.scaling.beta_slow",
+    "attention_factor": "rope.scaling.yarn_attn_factor",
+    "mscale": "rope.scaling.mscale",
+    "mscale_all_dim": "rope.scaling.yarn_log_multiplier|rope.scaling.mscale_all_dim",
 }
 
 
-def gguf_value(checkpoint: Checkpoint, key: str | None) -> Any:
-    return checkpoint.metadata.get(f"{checkpoint.metadata['general.architecture']}.{key}")
+def gguf_value(checkpoint: Checkpoint, key: str) -> Any:
+    """`a|b` gives alternatives."""
+    names = (f"{checkpoint.metadata['general.architecture']}.{each}" for each in key.split("|"))
+    return next((checkpoint.metadata[name] for name in names if name in checkpoint.metadata), None)
 
 
 def gguf_number(checkpoint: Checkpoint, key: str, kind: type = int) -> Any:
@@ -54,19 +56,13 @@ def gguf_rope_scaling(checkpoint: Checkpoint) -> Values | None:
     if divisors:  # Llama 3's scaling, worked out. LongRoPE with one list and no magnitude says the same.
         original = {"original_max_position_embeddings": gguf_number(checkpoint, "context_length"), "factor": 1.0}
         return {"type": "longrope", "short_factor": divisors, "long_factor": divisors, **original}
-    factor = gguf_number(checkpoint, "rope.scaling.factor", float) or gguf_number(
-        checkpoint, "rope.scale_linear", float
-    )
+    factor = gguf_number(checkpoint, "rope.scaling.factor|rope.scale_linear", float)
     stated = gguf_value(checkpoint, "rope.scaling.type")
     kind = "linear" if stated is None else checked(stated, str, {}, "rope.scaling.type")
     if kind == "none" or (kind == "linear" and factor in (0, 1)):
         return None
-    stated = {
-        name: next(filter(None, (gguf_number(checkpoint, f"rope.scaling.{key}", float) for key in keys)), 0)
-        for name, keys in _YARN_KEYS.items()
-    }
-    if original := gguf_number(checkpoint, "rope.scaling.original_context_length"):
-        stated["original_max_position_embeddings"] = original
+    stated = {name: gguf_number(checkpoint, key, float) for name, key in _YARN_KEYS.items()}
+    stated["original_max_position_embeddings"] = gguf_number(checkpoint, "rope.scaling.original_context_length")
     return {"type": kind, "factor": factor} | {name: value for name, value in stated.items() if value}
 
 

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mlx_run.archs.layers.experts import Experts
+from mlx_run.archs.layers.experts import Experts, ExpertsBeside
 from mlx_run.archs.layers.mlp import Mlp
-from mlx_run.archs.load.assembly import Projection, linear, projection
+from mlx_run.archs.load.assembly import Norms, Projection, linear, projection
 from mlx_run.archs.load.binder import Binder, Layout, Name
 from mlx_run.archs.load.settings import Config, SwigluConfig
 from mlx_run.archs.ops.plain import SWIGLU
-from mlx_run.archs.ops.specs import Routing
+from mlx_run.archs.ops.specs import Activation, Norm, Routing
 from mlx_run.quant.files.matrices import Matrix, side_by_side, stack
+
+EXPERT_SCALES = Name("router.per_expert_scale", "ffn_down_exps.scale|ffn_gate_inp.per_expert_scale")
 
 
 def swiglu_parts(
@@ -75,9 +77,22 @@ def experts(
     if pairs and all(many.shape[1:] == one.shape and planner.form(many) == planner.form(one) for many, one in pairs):
         # As one more expert that every token picks, the shared one needs no launches of its own.
         stacks, routing, shared = [stack(pair) for pair in pairs], replace(routing, shared=count), ()
-    gate_up, down, apart = (
-        planner.fused(stacks[:2]),
-        planner.fused(stacks[2:]),
-        swiglu(binder, shared) if shared else None,
-    )
+    gate_up, down = planner.fused(stacks[:2]), planner.fused(stacks[2:])
+    apart = swiglu(binder, shared) if shared else None
     return Experts(planner.exact(side_by_side(routers)), routing, gate_up, down, apart)
+
+
+def experts_beside(
+    binder: Binder, norm: Norms, count: int, used: int, width: int, activation: Activation
+) -> ExpertsBeside:
+    hidden, vector = norm.size, binder.planner.vector
+    Config.require(0 not in (count, used, width), "the experts have no size")
+    scale = binder.bind(Name("router.scale", "ffn_gate_inp.scale"), (hidden,), "")
+    routing = Routing("softmax", used, expert_scales=vector([binder.bind(EXPERT_SCALES, (count,), "")]))
+    stacks = expert_parts(binder, count, hidden, width, stacked="experts.switch_glu")
+    return ExpertsBeside(
+        Norm(vector([scale.computed(lambda weight: weight * hidden**-0.5)]), None, norm.eps),
+        norm(binder, Name("pre_feedforward_layernorm_2", "pre_ffw_norm_2")),
+        replace(experts(binder, "router.proj", routing, stacks), activation=activation),
+        *(norm(binder, Name(f"post_feedforward_layernorm_{n}", f"post_ffw_norm_{n}")) for n in (1, 2)),
+    )

@@ -82,7 +82,7 @@ class Config:
     @classmethod
     def from_gguf(cls, checkpoint: Checkpoint) -> Values:
         """Families extend this with what their GGUF files leave out or say differently."""
-        values = {declared.name: gguf_value(checkpoint, declared.metadata.get("gguf")) for declared in fields(cls)}
+        values = {each.name: gguf_value(checkpoint, each.metadata.get("gguf") or "") for each in fields(cls)}
         if heads := gguf_number(checkpoint, "nextn_predict_layers"):  # counted as blocks
             values["num_hidden_layers"] = gguf_number(checkpoint, "block_count") - heads
         return values | {
@@ -116,6 +116,7 @@ class RotaryConfig(Config):
     original_max_position_embeddings: int | None = setting(
         "rope.scaling.original_context_length", None, most=MAX_CONTEXT
     )
+    mlx_lm_scales_rope: ClassVar = True
 
     @property
     def head_size(self) -> int:
@@ -130,10 +131,9 @@ class RotaryConfig(Config):
         """Those who add YaRN to a config.json are told to leave its context as it is."""
         scaling = self.rope_scaling or {}
         sizes = scaling.get("factor"), scaling.get("original_max_position_embeddings")
-        known = self.rope_type == "yarn" and all(
-            isinstance(size, int | float) and 0 < size < MAX_CONTEXT for size in sizes
-        )
-        return max(self.max_position_embeddings, min(int(math.prod(sizes)), MAX_CONTEXT) if known else 0)  # type: ignore[arg-type]
+        known = [size for size in sizes if isinstance(size, int | float) and 0 < size < MAX_CONTEXT]
+        stretched = int(math.prod(known)) if self.rope_type == "yarn" and len(known) == len(sizes) else 0
+        return max(self.max_position_embeddings, min(stretched, MAX_CONTEXT))
 
     @property
     def rotary_size(self) -> int:
@@ -158,19 +158,15 @@ class RotaryConfig(Config):
         values = super().from_gguf(checkpoint)
         values["rope_scaling"] = gguf_rope_scaling(checkpoint)
         if rotated := gguf_number(checkpoint, "rope.dimension_count"):
-            heads = gguf_number(checkpoint, "attention.head_count") or 1
-            size = (
-                gguf_number(checkpoint, "attention.key_length") or gguf_number(checkpoint, "embedding_length") // heads
-            )
-            values["partial_rotary_factor"] = rotated / (size or 1)
+            even = gguf_number(checkpoint, "embedding_length") // (gguf_number(checkpoint, "attention.head_count") or 1)
+            values["partial_rotary_factor"] = rotated / (gguf_number(checkpoint, "attention.key_length") or even or 1)
         return values
 
     @property
     def rope_type(self) -> str:
         scaling = self.rope_scaling or {}
-        name = (
-            scaling.get("rope_type") or scaling.get("type") or ("longrope" if "long_factor" in scaling else "default")
-        )
+        implied = "longrope" if "long_factor" in scaling else "default"
+        name = scaling.get("rope_type") or scaling.get("type") or implied
         return "longrope" if name == "su" else "default" if name == "mrope" else name  # its sections are for images
 
     def saved(self) -> Values:
@@ -185,6 +181,9 @@ class RotaryConfig(Config):
             scaling["mscale"] = 10 * (float(magnitude) - 1) / math.log(scaling["factor"]) if magnitude else 1.0
         values = super().saved() | {"num_key_value_heads": self.kv_heads, "head_dim": self.head_size}
         return values | {"rope_scaling": None if self.rope_type == "default" else scaling}
+
+    def mlx_lm_fault(self) -> str | None:
+        return None if self.mlx_lm_scales_rope or self.rope_type == "default" else "it ignores the rope scaling"
 
 
 @dataclass(frozen=True, kw_only=True)

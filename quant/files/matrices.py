@@ -1,8 +1,9 @@
 """Matrices described as rows of stored tensors, so that fusing, stacking and reordering copy nothing."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from mlx_run.quant.files.tensors import Bytes, Tensor
 from mlx_run.quant.forms import Affine
 
 Rows = range | NDArray[np.intp]
+Numbers = NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +75,7 @@ class Matrix:
     def take(self, outputs: Rows) -> "Matrix":
         """The given rows of each member, which must be one run, or the given elements of a vector."""
         if len(self.shape) == 1:
-            return Matrix.of(_Picked(F32, (len(outputs),), self, outputs))
+            return self.computed(lambda values: np.take(values, outputs), (len(outputs),))
         members = tuple((run.take(outputs),) for (run,) in self.members)
         return Matrix((*self.shape[:-2], len(outputs), self.shape[-1]), members)
 
@@ -81,7 +83,11 @@ class Matrix:
         """Of a small matrix. Groups lie along rows, so a quantised one is quantised afresh, with bits to spare."""
         is_dense = all(stored.block == 1 for stored in self.types)
         stored = F32 if is_dense else StoredType("F32", 1, 4, Affine(8, 32))
-        return Matrix.of(_Transposed(stored, self.shape[::-1], self))
+        return Matrix.of(_Computed(stored, self.shape[::-1], self, np.transpose))
+
+    def computed(self, function: Callable[[Numbers], Numbers], shape: tuple[int, ...] | None = None) -> "Matrix":
+        """A small float32 array that is worked out when it is read, of this shape unless one is given."""
+        return Matrix.of(_Computed(F32, shape or self.shape, self, function))
 
 
 def side_by_side(matrices: Sequence[Matrix]) -> Matrix:
@@ -99,17 +105,11 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
 
 
 @dataclass(frozen=True, eq=False)
-class _Transposed(Tensor):
+class _Computed(Tensor):
     source: Matrix
+    function: Callable[[Numbers], Numbers]
 
     def read(self, start: int, stop: int) -> Bytes:
-        return np.ascontiguousarray(self.source.floats().T[start:stop]).view(np.uint8)
-
-
-@dataclass(frozen=True, eq=False)
-class _Picked(Tensor):
-    source: Matrix
-    elements: Rows
-
-    def read(self, start: int, stop: int) -> Bytes:
-        return np.take(self.source.floats(), self.elements)[None].view(np.uint8)
+        with np.errstate(all="ignore"):  # a damaged number shows later, as logits that are not finite
+            values = self.function(self.source.floats())
+        return np.ascontiguousarray(values.reshape(-1, self.columns)[start:stop], np.float32).view(np.uint8)

@@ -29,6 +29,7 @@ def refusal(path, kind=UnsupportedError):
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
         ("phimoe", {"num_experts_per_tok": 3}, "num_experts_per_tok"),
         ("starcoder", {"activation_function": "relu"}, "activation_function"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "both directions"),
         ("glm", {"n_group": 2}, "n_group"),
         ("glm", {"rope_interleave": False}, "rope_interleave"),
     ],
