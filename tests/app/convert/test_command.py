@@ -33,7 +33,8 @@ def refusal(capsys):
 
 def in_child(setup, source, out):
     code = f"import sys; from mlx_run.app.cli import run\n{setup}\nsys.exit(run(sys.argv[1:]))"
-    return subprocess.run([sys.executable, "-c", code, "convert", source, out], capture_output=True, text=True)
+    # Under a limit on the size of files, Python would leave its bytecode cut short for every later run.
+    return subprocess.run([sys.executable, "-B", "-c", code, "convert", source, out], capture_output=True, text=True)
 
 
 def test_prints_the_folder_and_warns_of_mlx_lm(tmp_path, source, capsys):

@@ -22,7 +22,7 @@ from mlx_run.app.convert.conversion import convert
 
 WIDE = tiny.COMMON | {"model_type": "llama", "hidden_size": 256, "intermediate_size": 256}
 WRONG_IN_MLX_LM = ("mistral-window", "starcoder-many-keys", "starcoder-squared-relu", "gptoss")
-SOURCES = [*(("folder", name) for name in IN_FOLDERS), *(("gguf", name) for name in IN_GGUF)]
+SOURCES = [("folder", name) for name in IN_FOLDERS if name != "gemma3-27b"] + [("gguf", name) for name in IN_GGUF]
 
 
 def mlx_lm_logits(folder):

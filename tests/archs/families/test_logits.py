@@ -24,8 +24,10 @@ def test_safetensors(tmp_path, kernels, name):
     assert_decodes_as_a_fresh_pass(model, token_ids(30))
 
 
-@pytest.mark.parametrize("name", IN_GGUF)
-def test_gguf_from_llama_cpp(tmp_path, kernels, name):
+@pytest.mark.parametrize(("name", "path"), [*((name, "") for name in IN_GGUF), ("qwen35", "mlx")])
+def test_gguf_from_llama_cpp(tmp_path, monkeypatch, name, path):
+    """Only Qwen3.5's reordered heads make another graph than a folder does."""
+    monkeypatch.setenv("MLX_RUN_KERNELS", path)
     assert_gives_expected(mlx_run.load(llama_cpp(name).write(tmp_path / "model.gguf"), "float32"), name)
 
 
