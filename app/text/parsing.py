@@ -11,7 +11,7 @@ from mlx_run.app.exchange.reply import CallPart, Piece, ToolCall
 from mlx_run.app.text.dialects.calls import CallReader, Head, OpenCall, heads
 from mlx_run.app.text.dialects.cursor import Cursor, MalformedError, Waiting, run_without
 from mlx_run.app.text.dialects.dialect import Dialect, is_telling, marks
-from mlx_run.app.text.dialects.known import COMMON_FORMS, PLAIN, PYTHON_LIST
+from mlx_run.app.text.dialects.known import COMMON_FORMS, PLAIN, RELATED_FORMS
 from mlx_run.app.text.scanning import Scanner, Trimmer
 from mlx_run.app.text.schemas import Schema
 from mlx_run.app.text.tokenizer import Tokenizer
@@ -19,6 +19,8 @@ from mlx_run.errors import SchemaError
 
 # A call is held until it is whole or has this many characters, so that a short one that goes wrong is only text.
 HELD_CHARACTERS = 200
+
+_BREAKS = "\n.:!"  # after one of these, a call may begin with nothing but its name
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,8 @@ class ReplyParser:
         self._cursor = Cursor()
         self._heads: dict[str, list[tuple[Head, CallReader]]] = defaultdict(list)
         own = expected.dialect.forms
-        others = (*COMMON_FORMS, *[PYTHON_LIST] * (not marks(own[0].opening)))
-        for form in dict.fromkeys((*own, *others)) if expected.tools else ():
+        related = RELATED_FORMS.get("".join(marks(own[0].opening)[:1]), ())
+        for form in dict.fromkeys((*own, *COMMON_FORMS, *related)) if expected.tools else ():
             reader = CallReader(self._cursor, form, expected.tools)
             for head in heads(form, is_own=form in own):
                 for character in head.first_characters:
@@ -196,7 +198,8 @@ class ReplyParser:
         inner_framing = [each for each in framing if each[0][0] in "<["]
         if len(stray_end := marks(dialect.reasoning.end)) == 1:  # of reasoning that is off, or already closed
             framing.append(stray_end)
-        plain = run_without([*self._heads, *(each[0][0] for each in inner_framing), "\n"])
+        breaks = _BREAKS if "" in self._heads else "\n"
+        plain = run_without([*self._heads, *(each[0][0] for each in inner_framing), *breaks])
         is_fresh = self._expected.is_chat and not self._expected.said
         while True:
             if is_fresh and (yield from cursor.accept(*marks(dialect.reasoning.start))):
@@ -209,19 +212,25 @@ class ReplyParser:
                 is_fresh = True
             elif is_fresh and (end := (yield from cursor.find_any((text,) for text in tuple(self._controls)))):
                 cursor.take(end)
-            elif (yield from cursor.character()):
+            elif character := (yield from cursor.character()):
                 self._said.append(cursor.take(1))
-                yield from cursor.copy(plain, self._said.append)
+                if character not in breaks:
+                    yield from cursor.copy(plain, self._said.append)
                 is_fresh = False
             else:
                 return
 
     def _read_reasoning(self) -> Waiting[None]:
-        cursor, end = self._cursor, marks(self._expected.dialect.reasoning.end)
-        plain = run_without([*self._heads, end[0][0]])
+        cursor, dialect = self._cursor, self._expected.dialect
+        end = marks(dialect.reasoning.end)
+        others = (*(end[start:] for start in range(1, len(end))), marks(dialect.answer_start))  # if tags are left out
+        ends = [end, *(each for each in others if each and each[0][0] == "<")]
+        firsts = {each[0][0] for each in ends}
+        plain = run_without([*self._heads, *firsts])
         self._strips_answer = True
         while character := (yield from cursor.character()):
-            if character == end[0][0] and (yield from cursor.accept(*end)):
+            if character in firsts and (length := (yield from cursor.find_any(ends))):
+                cursor.take(length)
                 return
             if not character.isspace() and (yield from self._read_calls(is_fresh=False, in_reasoning=True)):
                 continue
@@ -235,7 +244,8 @@ class ReplyParser:
         cursor = self._cursor
         starts_line = is_fresh or (yield from cursor.has("\n"))
         first = yield from cursor.character((yield from cursor.past()))
-        for head, reader in self._heads.get(first, []) + (self._heads.get("", []) if starts_line else []):
+        may_be_name = starts_line or "".join(cursor.taken[-1:]).endswith(tuple(_BREAKS))
+        for head, reader in self._heads.get(first, []) + self._heads.get("", []) * may_be_name:
             if (start := (yield from reader.begins(head.marks))) is None:
                 continue
             # Without a marker it could be JSON that the model is showing, until its closing tag or the reply's end.

@@ -42,7 +42,7 @@ class Head(NamedTuple):
 
 
 def heads(form: CallForm, *, is_own: bool = False) -> Iterator[Head]:
-    """Only in the model's own form may a call begin with the tool's name."""
+    """More may be missing from the model's own form than from another."""
     opening = marks(form.opening)
     if form.body is Body.ENVELOPE and opening[-1:] == ("[",):  # one call or a list, whichever the template writes
         opening = opening[:-1]
@@ -51,8 +51,12 @@ def heads(form: CallForm, *, is_own: bool = False) -> Iterator[Head]:
             yield Head(form, opening[start:], is_telling(opening[start:]))
         elif start == len(opening) - 1:
             yield Head(form, opening[start:], False)
-    if not opening or form.body is Body.ENVELOPE or (is_own and opening[-1][-1] in ">]"):
+            if is_own:  # or it is that word that is missing
+                yield Head(form, opening[:start], is_telling(opening[:start]))
+    if not opening or form.body is Body.ENVELOPE:
         yield Head(form, (), False)
+    elif is_own and opening[-1][-1] in ">]":
+        yield Head(form, (), is_telling(form.after_name + form.tags.before_key))
     if not opening and form.body is not Body.ENVELOPE and form.between:
         yield Head(form, marks(form.between), is_telling(form.between))
 
@@ -127,7 +131,8 @@ class CallReader:
         if self._in_list:
             yield from cursor.accept("]")
         self._in_list = False
-        for mark in marks(self._form.closing):
+        twins = [f"</{mark[1:]}" for mark in marks(self._form.opening)[:1] if not self._closers]
+        for mark in (*marks(self._form.closing), *twins):
             if mark != GAP and (yield from cursor.accept(mark)):
                 closed |= is_telling(mark)
         return closed

@@ -29,8 +29,19 @@ COMMON_FORMS = (
     CallForm(Body.OBJECT, "<tool_call>\n<function=", "</function>\n</tool_call>", after_name=">"),
 )
 
-# Llama's other form, which Meta documents and its templates never write.
-PYTHON_LIST = CallForm(Body.KEYWORDS, "[", "]", ", ", quote="'")
+# Read too, by the mark that opens a model's own form: what its relatives write, or its maker also documents.
+RELATED_FORMS = {
+    "": (CallForm(Body.ENVELOPE, "<|python_tag|>"), CallForm(Body.KEYWORDS, "[", "]", ", ", quote="'")),
+    "<tool_call>": (CallForm(Body.ENVELOPE, "<tool_call>{", "}</tool_call>"),),
+    "[TOOL_CALLS]": (
+        _json_list("[TOOL_CALLS]"),
+        *(CallForm(Body.OBJECT, "[TOOL_CALLS]", "", "[TOOL_CALLS]", after) for after in (f"{GAP}[ARGS]", "")),
+    ),
+    "<|tool_call_start|>": (
+        _json_list("<|tool_call_start|>", "<|tool_call_end|>"),
+        CallForm(Body.KEYWORDS, "<|tool_call_start|>", "<|tool_call_end|>", ", ", quote="'"),
+    ),
+}
 
 _LFM = (CallForm(Body.KEYWORDS, "<|tool_call_start|>[", "]<|tool_call_end|>", ", ", quote="'"),)
 _PHI = (_json_list("<|tool_call|>", "<|/tool_call|>"), _json_list("functools"))

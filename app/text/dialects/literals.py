@@ -11,7 +11,7 @@ from mlx_run.app.text.dialects.cursor import Cursor, MalformedError, Waiting, Wr
 
 _WORD = re.compile(r"[\w+.-]*")
 _BARE_KEY = re.compile(r"[^:=,{}()\[\]<\n]*")
-_PLAIN = {quote: run_without(quote + "\\") for quote in "\"'"}
+_PLAIN = {quote: run_without(quote + "\\") for quote in ('"""', "'''", '"', "'")}
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPES = dict(zip("bfnrt\\/\"'", "\b\f\n\r\t\\/\"'", strict=True))
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}

@@ -114,7 +114,9 @@ def test_harmony(text, answer, calls):
             "<|/tool|><|tool_call|><|/tool_call|>",
             '<|tool_call|>[{"name":"save","arguments":{"count":1}}]<|/tool_call|>',
         ),
+        ("<|tool_call|>", '<tool_call>{"name": "save", "arguments": {"count": 1}}</tool_call>'),
         ("<|tool_call_start|>", "<|tool_call_start|>[save(count=1)]<|tool_call_end|>"),
+        ("<|tool_call_start|>", '<|tool_call_start|>[{"name": "save", "arguments": {"count": 1}}]<|tool_call_end|>'),
     ],
 )
 def test_a_form_that_the_template_never_writes(sign, text):
@@ -159,7 +161,10 @@ JSON = '{"name": "save", "arguments": {"count": 1}}'
         ("name and json", 'save:0<|with|>{"count": 1}<|used|>', {"count": 1}),
         ("marked strings", "call:save{count:1}<|used|>", {"count": 1}),
         ("key tags", "save<k>count</k><v>1</v></tool_call>", {"count": 1}),
+        ("marked strings", "<|use|>save{count:1}<|used|>", {"count": 1}),
         ("bare json", "[save(count=1)]", {"count": 1}),
+        ("tagged json", f"<tool_call>{{{JSON}}}</tool_call>", {"count": 1}),
+        ("keywords", '<|use|>[save(text="""a "b"\n""")]<|used|>', {"text": 'a "b"\n'}),
     ],
 )
 def test_slips_are_forgiven(form, text, arguments):
@@ -184,6 +189,19 @@ def test_slips_are_forgiven(form, text, arguments):
 )
 def test_what_is_no_call_stays_text(form, text):
     assert read(speaking(template(form)), text, tools=TOOLS) == ("", text, [])
+
+
+@pytest.mark.parametrize("text", ['save[ARGS]{"count": 1}', '[TOOL_CALLS]save{"count": 1}', f"[TOOL_CALLS][{JSON}]"])
+def test_a_call_may_follow_a_sentence_in_a_relatives_form_or_with_no_opening(text):
+    call = "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}"
+    tokenizer = speaking(template("{% for c in m.tool_calls %}" + call + "{% endfor %}"))
+    assert read(tokenizer, "I save. See." + text, tools=TOOLS) == ("", "I save. See.", SAVE)
+
+
+@pytest.mark.parametrize("end", ["", "<|end|>", "<|start|>assistant"])
+def test_the_final_channel_ends_reasoning(end):
+    text = f"<|channel|>analysis<|message|>Hm.{end}<|channel|>final<|message|>Yes."
+    assert read(speaking(HARMONY), text) == ("Hm.", "Yes.", [])
 
 
 def test_a_call_counts_in_reasoning_only_if_the_reply_ends_with_it():
