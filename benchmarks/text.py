@@ -16,11 +16,11 @@ from pathlib import Path
 
 from mlx_run.app.exchange.chat_options import ChatOptions
 from mlx_run.app.exchange.options import Options
-from mlx_run.app.text.fitting import fit_chat
-from mlx_run.app.text.from_gguf import tokenizer_from_gguf
-from mlx_run.app.text.loading import tokenizer_for
-from mlx_run.app.text.reading import reply_reader
-from mlx_run.app.text.vocabulary import to_alphabet
+from mlx_run.app.text.alphabet import to_alphabet
+from mlx_run.app.text.files.from_gguf import tokenizer_from_gguf
+from mlx_run.app.text.files.loading import tokenizer_for
+from mlx_run.app.text.prompts.fitting import fit_chat
+from mlx_run.app.text.replies.reading import reply_reader
 from mlx_run.errors import ContextOverflowError
 from mlx_run.quant.files.checkpoint import open_checkpoint
 

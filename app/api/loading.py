@@ -12,7 +12,7 @@ from mlx_run.app.exchange.options import checked_context, default_context, model
 from mlx_run.app.library.resolve import Ref, resolve
 from mlx_run.app.system import memory
 from mlx_run.app.system.planning import AnyBlueprint, fitted, head_bytes
-from mlx_run.app.text.loading import tokenizer_for
+from mlx_run.app.text.files.loading import tokenizer_for
 from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.archs.load.blueprint import Blueprint, fits_float16, is_draft_head, plan, with_draft_head
 from mlx_run.archs.network import Network

@@ -17,8 +17,8 @@ from mlx_run.app.engine.stream import Stream
 from mlx_run.app.exchange.chat_options import ChatOptions
 from mlx_run.app.exchange.options import Options
 from mlx_run.app.exchange.reply import Reply
-from mlx_run.app.text.fitting import fit_chat
-from mlx_run.app.text.reading import reply_reader
+from mlx_run.app.text.prompts.fitting import fit_chat
+from mlx_run.app.text.replies.reading import reply_reader
 from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.errors import ContextOverflowError, Error, InputError
 from mlx_run.quant.buffers import clear_cache

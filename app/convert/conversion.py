@@ -11,7 +11,7 @@ from mlx_run.app.convert.shards import write_shards
 from mlx_run.app.convert.staging import check_free, check_room, staged
 from mlx_run.app.exchange.options import Options, model_defaults
 from mlx_run.app.library.resolve import resolve
-from mlx_run.app.text.loading import tokenizer_for
+from mlx_run.app.text.files.loading import tokenizer_for
 from mlx_run.archs.load.blueprint import Blueprint, family_name, fits_float16, plan
 from mlx_run.archs.load.towers import text_model
 from mlx_run.archs.ops.devices import choose_ops

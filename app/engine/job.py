@@ -11,10 +11,10 @@ from mlx_run.app.engine.prefixes import Fork
 from mlx_run.app.engine.sampling import Mask, Sampler
 from mlx_run.app.exchange.options import Options
 from mlx_run.app.exchange.reply import FinishReason, Logprob, Piece, Reply, Stats
-from mlx_run.app.text.parsing import ReplyParser
+from mlx_run.app.text.replies.parsing import ReplyParser
 
 if TYPE_CHECKING:
-    from mlx_run.app.text.constraint import Constraint
+    from mlx_run.app.text.replies.constraint import Constraint
 
 
 class Job:

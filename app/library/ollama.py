@@ -84,7 +84,7 @@ def _read(layer: Path) -> str:
 
 
 def _templates(texts: dict[str, str], metadata: dict[str, Any]) -> dict[str, str]:
-    from mlx_run.app.text.go_template import jinja_from_go, literal
+    from mlx_run.app.text.prompts.go_template import jinja_from_go, literal
 
     go, own = texts.get("template") or texts.get("prompt", ""), metadata.get(_TEMPLATE)
     if renderer := json.loads(texts.get("config", "{}")).get("renderer"):
@@ -110,7 +110,7 @@ def _templates(texts: dict[str, str], metadata: dict[str, Any]) -> dict[str, str
 
 
 def _built_in(renderer: str, metadata: dict[str, Any]) -> str:
-    from mlx_run.app.text.go_template import template_file
+    from mlx_run.app.text.prompts.go_template import template_file
 
     if renderer == "gemma4":
         renderer += "-large" if metadata.get("gemma4.embedding_length", 0) > _GEMMA4_SMALL_WIDTH else "-small"

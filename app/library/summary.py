@@ -10,7 +10,7 @@ from mlx_run.app.exchange.options import default_context
 from mlx_run.app.library.resolve import Ref, resolve
 from mlx_run.app.system import memory
 from mlx_run.app.system.planning import fitted
-from mlx_run.app.text.loading import abilities, templates_of
+from mlx_run.app.text.files.loading import abilities, templates_of
 from mlx_run.archs.load.blueprint import Blueprint, family_name, fits_float16, plan
 from mlx_run.archs.load.towers import text_model
 from mlx_run.archs.ops.devices import choose_ops, dtype_name

@@ -13,14 +13,14 @@ from tokenizers import normalizers, processors
 
 from mlx_run.app.exchange.chat_options import ChatOptions
 from mlx_run.app.exchange.messages import Message, checked_messages, map_strings
-from mlx_run.app.text.chat_template import ChatTemplate
+from mlx_run.app.text.alphabet import SPACE_MARK, from_alphabet
 from mlx_run.app.text.control import BREAK, Escaper, settle_control_tokens, stops_by_spelling
 from mlx_run.app.text.dialects.dialect import Dialect
 from mlx_run.app.text.dialects.known import PLAIN
-from mlx_run.app.text.history import as_text
+from mlx_run.app.text.prompts.chat_template import ChatTemplate
+from mlx_run.app.text.prompts.history import as_text
+from mlx_run.app.text.prompts.template import start_renderer
 from mlx_run.app.text.stretches import Stretches
-from mlx_run.app.text.template import start_renderer
-from mlx_run.app.text.vocabulary import SPACE_MARK, from_alphabet
 from mlx_run.errors import ContextOverflowError, InputError, UnsupportedError
 from mlx_run.quant.files.checkpoint import read_json
 

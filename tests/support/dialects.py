@@ -8,8 +8,8 @@ from support.vocabularies import byte_level_keys, user
 from mlx_run.app.exchange.chat_options import ChatOptions
 from mlx_run.app.exchange.options import Options
 from mlx_run.app.exchange.reply import Piece
-from mlx_run.app.text.from_gguf import tokenizer_from_gguf
-from mlx_run.app.text.reading import reply_reader
+from mlx_run.app.text.files.from_gguf import tokenizer_from_gguf
+from mlx_run.app.text.replies.reading import reply_reader
 
 _ITEMS = "{% for k, v in f.arguments | items %}"
 _BARE = "{{ v if v is string else v | tojson }}"

@@ -10,7 +10,7 @@ import sentencepiece
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from mlx_run.app.text.loading import tokenizer_for
+from mlx_run.app.text.files.loading import tokenizer_for
 from mlx_run.quant.files.checkpoint import open_checkpoint
 
 CORPUS = [line for line in Path(json.__file__).read_text("utf-8").splitlines() if line]

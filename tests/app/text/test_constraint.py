@@ -14,8 +14,8 @@ from support.dialects import CALLS, HARMONY, reader, speaking, template
 from support.vocabularies import byte_level_keys, from_gguf, tool, user
 
 from mlx_run.app.exchange.reply import Piece, ToolCall
-from mlx_run.app.text.constraint import Constraint
-from mlx_run.app.text.parsing import Expected
+from mlx_run.app.text.replies.constraint import Constraint
+from mlx_run.app.text.replies.parsing import Expected
 from mlx_run.app.text.schemas import checked_schema
 from mlx_run.errors import InputError, SchemaError, UnsupportedError
 

@@ -10,7 +10,7 @@ from support.dialects import CALLS, HARMONY, bytewise, reader, run, speaking, te
 from support.vocabularies import texts, tool, user
 
 from mlx_run.app.exchange.reply import ToolCall
-from mlx_run.app.text.renderer import compiled
+from mlx_run.app.text.prompts.renderer import compiled
 
 TYPES = {"text": "string", "count": "integer", "flag": "boolean", "list": "array", "map": "object"}
 TOOLS = [tool(name, **{key: {"type": kind} for key, kind in TYPES.items()}) for name in ("save", "save_all")]

@@ -26,7 +26,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from mlx_run.app.text.vocabulary import every_split, numbered
+from mlx_run.app.text.files.vocabulary import every_split, numbered
 from mlx_run.errors import InputError, ModelFileError, UnsupportedError
 
 CHAT = [{"role": "system", "content": "Be brief."}, user(" What is 2 + 2?\n"), {"role": "assistant", "content": "4"}]
@@ -119,9 +119,12 @@ def test_where_templates_are_found(tmp_path):
         return tokenizer.decode(tokenizer.encode_chat([user("a")], **options))
 
     assert not load(write_folder(tmp_path, chatml_backend())).has_template
-    named = [{"name": "tool_use", "template": "{{ tools | length }} tool"}, {"name": "default", "template": "listed"}]
+    named = [
+        {"name": "tool_use", "template": "{{ tools[0].function.name }}"},
+        {"name": "default", "template": "listed"},
+    ]
     write_folder(tmp_path, chat_template=named)
-    assert (rendered(), rendered(tools=[tool("f")])) == ("listed", "1 tool")
+    assert (rendered(), rendered(tools=[tool("f")])) == ("listed", "f")
     write_folder(tmp_path, chat_template="setting", files={"chat_template.jinja": "file"})
     assert rendered() == "file"
 

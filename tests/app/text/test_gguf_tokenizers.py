@@ -18,9 +18,9 @@ from support.vocabularies import (
 from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from mlx_run.app.text.splits import splitting_named, unnamed_splitting
+from mlx_run.app.text.files.splits import splitting_named, unnamed_splitting
+from mlx_run.app.text.files.vocabulary import byte_level as build_byte_level
 from mlx_run.app.text.tokenizer import MAX_CHARACTERS
-from mlx_run.app.text.vocabulary import byte_level as build_byte_level
 from mlx_run.errors import ContextOverflowError, InputError, ModelFileError, UnsupportedError
 
 

@@ -7,9 +7,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from support.vocabularies import tool, user
 
-from mlx_run.app.text.go_template import jinja_from_go
-from mlx_run.app.text.renderer import ENVIRONMENT
-from mlx_run.app.text.template import render
+from mlx_run.app.text.prompts.go_template import jinja_from_go
+from mlx_run.app.text.prompts.renderer import ENVIRONMENT
+from mlx_run.app.text.prompts.template import render
 from mlx_run.errors import ModelFileError, UnsupportedError
 
 CALL = {"id": "c", "function": {"name": "f", "arguments": {"b": 1, "a": "é"}}}

@@ -11,8 +11,8 @@ from mlx_run.app.exchange.chat_options import ChatOptions
 from mlx_run.app.exchange.options import Options
 from mlx_run.app.exchange.reply import Piece, ToolCall
 from mlx_run.app.text.dialects.known import PLAIN
-from mlx_run.app.text.parsing import Expected, ReplyParser
-from mlx_run.app.text.reading import reply_reader
+from mlx_run.app.text.replies.parsing import Expected, ReplyParser
+from mlx_run.app.text.replies.reading import reply_reader
 
 TOOLS = [
     tool("now"),

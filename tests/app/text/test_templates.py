@@ -21,9 +21,9 @@ from support.vocabularies import (
 )
 from transformers import AutoTokenizer
 
-from mlx_run.app.text import template
-from mlx_run.app.text.fitting import fit_chat
-from mlx_run.app.text.template import render
+from mlx_run.app.text.prompts import template
+from mlx_run.app.text.prompts.fitting import fit_chat
+from mlx_run.app.text.prompts.template import render
 from mlx_run.errors import ContextOverflowError, InputError, ModelFileError
 
 EVERY_FEATURE = """{{ bos_token }}{{ strftime_now('%Y') | length }}
@@ -236,7 +236,7 @@ def test_a_long_conversation_is_within_the_limits():
 
 
 def test_the_renderer_ends_when_its_parent_is_killed():
-    code = "from mlx_run.app.text.template import render; print(render('ready', {}), flush=True); input()"
+    code = "from mlx_run.app.text.prompts.template import render; print(render('ready', {}), flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         assert parent.stdout.readline() == b"ready\n"
         (child,) = psutil.Process(parent.pid).children()

@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
-from mlx_run.app.text.chat_template import ChatTemplate
-from mlx_run.app.text.from_folder import folder_templates, tokenizer_from_folder
-from mlx_run.app.text.from_gguf import gguf_templates, tokenizer_from_gguf
+from mlx_run.app.text.files.from_folder import folder_templates, tokenizer_from_folder
+from mlx_run.app.text.files.from_gguf import gguf_templates, tokenizer_from_gguf
+from mlx_run.app.text.prompts.chat_template import ChatTemplate
 from mlx_run.app.text.reasons import one_line
 from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.errors import Error, ModelFileError

@@ -10,9 +10,10 @@ from typing import Any
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
-from mlx_run.app.text.splits import CL100K
+from mlx_run.app.text.alphabet import to_alphabet
+from mlx_run.app.text.files.splits import CL100K
+from mlx_run.app.text.files.vocabulary import byte_level, every_split, numbered
 from mlx_run.app.text.tokenizer import Tokenizer
-from mlx_run.app.text.vocabulary import byte_level, every_split, numbered, to_alphabet
 from mlx_run.errors import ModelFileError
 from mlx_run.quant.files.checkpoint import read_json
 

@@ -8,18 +8,11 @@ from typing import Any
 import numpy as np
 from tokenizers import AddedToken
 
+from mlx_run.app.text.alphabet import SPACE_MARK, to_alphabet
 from mlx_run.app.text.control import CONTROL_SPELLING
-from mlx_run.app.text.splits import splitting_named, unnamed_splitting
+from mlx_run.app.text.files.splits import splitting_named, unnamed_splitting
+from mlx_run.app.text.files.vocabulary import Merges, byte_level, every_split, numbered, sentencepiece
 from mlx_run.app.text.tokenizer import Tokenizer
-from mlx_run.app.text.vocabulary import (
-    SPACE_MARK,
-    Merges,
-    byte_level,
-    every_split,
-    numbered,
-    sentencepiece,
-    to_alphabet,
-)
 from mlx_run.errors import UnsupportedError
 
 

@@ -12,7 +12,7 @@ from mlx_run.app.text.dialects.calls import CallReader, Head, OpenCall, heads
 from mlx_run.app.text.dialects.cursor import Cursor, MalformedError, Waiting, run_without
 from mlx_run.app.text.dialects.dialect import Dialect, is_telling, marks
 from mlx_run.app.text.dialects.known import COMMON_FORMS, PLAIN, RELATED_FORMS
-from mlx_run.app.text.scanning import Scanner, Trimmer
+from mlx_run.app.text.replies.scanning import Scanner, Trimmer
 from mlx_run.app.text.schemas import Schema
 from mlx_run.app.text.tokenizer import Tokenizer
 from mlx_run.errors import SchemaError

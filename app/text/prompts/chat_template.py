@@ -11,7 +11,7 @@ from mlx_run.app.exchange.chat_options import EFFORTS
 from mlx_run.app.text.control import BREAK
 from mlx_run.app.text.dialects.deriving import ANSWER, ARGUMENTS, IDS, KEYS, NAMES, THOUGHT, WORD, Samples, derive
 from mlx_run.app.text.dialects.dialect import Dialect, Reasoning, ends_with
-from mlx_run.app.text.history import (
+from mlx_run.app.text.prompts.history import (
     ID_RULES,
     REASONING_PLACES,
     Abilities,
@@ -23,7 +23,7 @@ from mlx_run.app.text.history import (
     with_system,
     with_tools_as_text,
 )
-from mlx_run.app.text.template import TemplateFailedError, TemplateRefusedError, render
+from mlx_run.app.text.prompts.template import TemplateFailedError, TemplateRefusedError, render
 
 _CUT = f"{BREAK[::-1]}z"  # ends a message that is to be continued
 _PROPERTIES = {KEYS[0]: {"type": "string", "description": "A."}, KEYS[1]: {"type": "integer", "description": "B."}}

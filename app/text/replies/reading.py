@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 from mlx_run.app.exchange.chat_options import ChatOptions
 from mlx_run.app.exchange.messages import Message, checked_messages
 from mlx_run.app.exchange.options import Options
-from mlx_run.app.text.chat_template import continuation
 from mlx_run.app.text.dialects.dialect import ends_with
-from mlx_run.app.text.parsing import Expected, ReplyParser
+from mlx_run.app.text.prompts.chat_template import continuation
+from mlx_run.app.text.replies.parsing import Expected, ReplyParser
 from mlx_run.app.text.schemas import checked_schema
 from mlx_run.app.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from mlx_run.app.text.constraint import Constraint
+    from mlx_run.app.text.replies.constraint import Constraint
 
 _PROMPT_TAIL = 64  # tokens: enough for a marker and some line breaks, even byte by byte
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -36,7 +36,7 @@ def reply_reader(
     budget = chat.reasoning_budget if chat and may_reason else None
     constraint = None
     if expected.answer or expected.arguments or budget is not None:
-        from mlx_run.app.text.constraint import Constraint
+        from mlx_run.app.text.replies.constraint import Constraint
 
         constraint = Constraint(tokenizer, expected, logit_count, budget)
     return ReplyParser(tokenizer, expected, options.stop), constraint

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from mlx_run.app.text.dialects.dialect import marks
 from mlx_run.app.text.dialects.grammar import AFTER_REASONING, AT_START, IN_CALL, reply_grammar
 from mlx_run.app.text.dialects.openings import call_openings
-from mlx_run.app.text.parsing import Expected
+from mlx_run.app.text.replies.parsing import Expected
+from mlx_run.app.text.replies.trie import trie_of
 from mlx_run.app.text.schemas import bad_schema
 from mlx_run.app.text.tokenizer import Tokenizer
-from mlx_run.app.text.trie import trie_of
 from mlx_run.errors import InputError
 
 Mask = NDArray[np.bool_]

@@ -1,0 +1,1 @@
+"""Builds a tokenizer from a GGUF file or a folder."""

@@ -1,0 +1,1 @@
+"""From a conversation to a prompt: chat templates, their sandbox, and fitting a history to them."""
