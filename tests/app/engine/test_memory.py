@@ -13,6 +13,7 @@ import mlx_run
 from mlx_run.app.engine.passes import Pass
 from mlx_run.app.library.summary import summarise
 from mlx_run.app.system import memory
+from mlx_run.archs.layers.recurrent import Recurrence
 from mlx_run.archs.ops.plain import Ops
 from mlx_run.errors import MemoryLimitError
 
@@ -87,9 +88,11 @@ def test_the_estimate_of_a_cache_is_within_five_per_cent_of_its_arrays(tmp_path,
     model = mlx_run.load(path)
     stream = model.stream(prompt, max_tokens=3, ignore_eos=True, draft=False)
     next(stream), next(stream)
-    arrays = tree_flatten(stream._engine._readings[stream._job].cache.arrays())
-    assert summarise(path).cache_bytes(702) == pytest.approx(sum(array.nbytes for _, array in arrays), rel=0.05)
-    assert model.cache_bytes >= summarise(path).cache_bytes(702) * 0.95
+    cache = stream._engine._readings[stream._job].cache
+    for_drafts = sum(state.nbytes for state in cache.states.values() if isinstance(state, Recurrence))
+    estimate = summarise(path).cache_bytes(702) - for_drafts
+    assert estimate == pytest.approx(sum(array.nbytes for _, array in tree_flatten(cache.arrays())), rel=0.05)
+    assert model.cache_bytes >= estimate * 0.95
 
 
 def test_a_head_is_loaded_only_if_it_fits(mac, tmp_path):
