@@ -96,7 +96,7 @@ class MarkdownStream:
                 return _Line(self._rule(f"{bullet}{line.text}".strip()))
             case "rule" | "closing":
                 return _Line(self._rule())
-            case "code" if len(line.text) < LONGEST_PART:
+            case "code" if len(line.text) < LONGEST_PART and self._console.color_system:
                 text, self._highlighter = self._highlighter.highlight(line.text)
                 return _Line(text, literal=True)
             case "code" | "indented":
@@ -132,14 +132,14 @@ class MarkdownStream:
             return
         room = max(self._console.width // 2, 1)
         margins = line.first_margin[-room:], line.margin[-room:]
-        rows = list(line.text.wrap(self._console, max(self._console.width - len(margins[1]), 1), overflow="fold"))
+        rows = fitted(line.text.copy(), self._console, max(self._console.width - len(margins[1]), 1))
         if not ends_line:
             last = rows.pop()
             self._unfinished = replace(line, text=last, first_margin=margins[bool(rows)])
         for at, row in enumerate(rows):
             row.rstrip()
             row.stylize(line.style)
-            rows[at] = Text(margins[at > 0]) + row
+            rows[at] = Text(margins[at > 0]) + row if margins[0] else row
         self._emit(rows)
 
     def _emit(self, rows: list[Text]) -> None:
@@ -147,6 +147,11 @@ class MarkdownStream:
         if rows:
             self._rows += [Text()] * self._gap + rows
             self._started, self._gap = True, False
+
+
+def fitted(row: Text, console: Console, width: int) -> list[Text]:
+    fits = row.cell_len <= width and "\t" not in row.plain
+    return [row] if fits else list(row.wrap(console, width, overflow="fold"))
 
 
 def _cut(line: str) -> int:

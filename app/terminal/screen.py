@@ -10,7 +10,7 @@ from rich.segment import ControlType, Segment, Segments
 from rich.text import Text
 
 from mlx_run.app.exchange.reply import Piece
-from mlx_run.app.terminal.markdown import MarkdownStream
+from mlx_run.app.terminal.markdown import MarkdownStream, fitted
 
 _FRAME_SECONDS = 1 / 30
 _SLOWEST_FRAME_SECONDS = 0.25
@@ -43,6 +43,12 @@ class ReplyView:
             pause = (time.thread_time() - started) / _DRAWING_SHARE
             self._due = self._clock() + min(max(pause, _FRAME_SECONDS), _SLOWEST_FRAME_SECONDS)
 
+    def show_whole(self, piece: Piece) -> None:
+        """A finished reply, of which nothing needs a preview."""
+        self._add(piece.reasoning, reasoning=True)
+        self._add(piece.text, reasoning=False)
+        self.close()
+
     def close(self) -> None:
         """Draw the rest, and a blank row under it."""
         self._draw(self._read() + self._markdown.finish() + [Text()] * self._has_text, [])
@@ -64,7 +70,7 @@ class ReplyView:
     def _draw(self, settled: list[Text], unsettled: list[Text]) -> None:
         width, height = self._console.size
         # Wrapped here, not by the terminal, so that the count of rows to erase is certain.
-        live = [part for row in unsettled for part in self._fitted(row, width)][-max(height - 2, 1) :]
+        live = [part for row in unsettled for part in fitted(row, self._console, width)][-max(height - 2, 1) :]
         rows = settled + live
         same = 0
         while same < min(len(rows), len(self._live)) and rows[same] == self._live[same]:
@@ -76,7 +82,3 @@ class ReplyView:
             segments += [*row.render(self._console), Segment.line()]
         self._console.print(Segments(segments), style="dim" if self._in_reasoning else None, crop=False)
         self._live = live
-
-    def _fitted(self, row: Text, width: int) -> list[Text]:
-        fits = row.cell_len <= width and "\t" not in row.plain
-        return [row] if fits else list(row.wrap(self._console, width, overflow="fold"))

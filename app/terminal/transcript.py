@@ -29,9 +29,7 @@ def print_messages(
         if message.role == "assistant":
             for line in message.notices:
                 remark(line)
-            view = ReplyView(console)
-            view.show(Piece(message.content, message.reasoning))
-            view.close()
+            ReplyView(console).show_whole(Piece(message.content, message.reasoning))
             marks += [message.ending, message.model if message.model != model else ""]
             model = message.model
         else:
