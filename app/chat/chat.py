@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 
 SAVE_SECONDS = 1.0
 
-_unsaved_ids = itertools.count(-1, -1)
+unsaved_ids = itertools.count(-time.time_ns() // 1000, -1)
+"""From the clock, so that one which a page still holds means nothing to a later server."""
 
 
 class Chat:
@@ -46,18 +47,15 @@ class Chat:
         self._unsaved: dict[int, Message] = {}
         self._changes: dict[str, Any] = {}
         self._saved_as: dict[int, int] = {}
+        self._undone: list[int] = []
 
     def send(self, text: str, attachments: Sequence[Attachment] = ()) -> "Turn":
         """Ask after the last message that is shown. If another window has gone on from there, this is a version."""
-        if not (text.strip() or attachments):
-            raise InputError("There is no question to reply to: write a message.")
         return self._turn(Message("user", text, attachments=(*attachments,), parent=self.conversation.tip))
 
     def edit(self, text: str, message_id: int | None = None) -> "Turn":
         """Ask a new version of a question, with the same files. By default it is the last one."""
         old = self.question(message_id)
-        if not (text.strip() or old.attachments):
-            raise InputError("There is no question to reply to: write a message.")
         return self._turn(Message("user", text, attachments=old.attachments, parent=old.parent))
 
     def retry(self, message_id: int | None = None) -> "Turn":
@@ -94,8 +92,18 @@ class Chat:
     def undo(self) -> Message:
         """Take back the last question and its reply. They stay in the tree."""
         question = self.question()
+        self._undone.append(self.conversation.tip)
         self.change(tip=question.parent)
         return question
+
+    def redo(self) -> None:
+        """Bring back what this window last took back or, failing that, the latest turns after those shown."""
+        shown = self.conversation
+        if not shown.children(shown.tip):
+            raise InputError("There is nothing to bring back.")
+        undone = self.find(self._undone.pop()) if self._undone else ROOT
+        follows = any(message.parent == shown.tip for message in shown.path_to(undone))
+        self.change(tip=undone if follows else shown.latest_under(shown.tip))
 
     def rename(self, title: str) -> None:
         if not title.strip():
@@ -109,13 +117,13 @@ class Chat:
         self.save()
 
     def put(self, message: Message) -> int:
-        """Add a message and show it or, if it has an id, save its later state. Returns an id for `find`."""
+        """Add a message and show it or, if it has an id, save its later state. Returns its id: see `find`."""
         message = replace(message, id=self.find(message.id), parent=self.find(message.parent))
         is_new = message.id == UNSAVED
-        message_id = next(_unsaved_ids) if is_new else message.id
+        message_id = next(unsaved_ids) if is_new else message.id
         self._unsaved[message_id] = replace(message, id=message_id)
         self.change(**{"tip": message_id} if is_new else {})
-        return message_id
+        return self.find(message_id)
 
     def save(self) -> None:
         """A conversation is first saved with a message."""
@@ -160,10 +168,14 @@ class Chat:
         self.conversation = replace(replace(stored, **self._changes), options=options, tip=tip, tree=tree)
 
     def _turn(self, question: Message) -> "Turn":
+        if not question.full_text.strip():
+            raise InputError("There is no question to reply to: write a message.")
         self.refresh()
         if self.deleted:
             raise ConversationNotFoundError("This conversation has been deleted in another window.")
         question = replace(question, id=self.find(question.id), parent=self.find(question.parent))
+        if question.parent != ROOT and self.conversation.tree[question.parent].is_growing:
+            raise InputError("Another window is still writing the last reply: wait for it, or stop it there.")
         if question.id == UNSAVED:  # The same words in the same place are the same question.
             versions = self.conversation.children(question.parent)
             same = (each for each in versions if (each.role, each.full_text) == ("user", question.full_text))
@@ -184,7 +196,7 @@ class Turn:
         self.tip = conversation.tip
         """The last message to show: the reply, once there is one."""
         self._asked = (*conversation.path_to(question.parent), question)
-        self._system, self._options = conversation.system, conversation.options
+        self.system, self._options = conversation.system, conversation.options
         self._is_retry = question.id != UNSAVED and bool(conversation.children(question.id))
         self._model = ""
         self._reply = Reply()
@@ -201,7 +213,7 @@ class Turn:
 
     def open(self, model: "AnyModel", progress: Progress = silent, **options: Any) -> "AnyStream":
         """Start the reply, from any thread. The model gets every shown message, answered or not."""
-        messages: list[ModelMessage] = [{"role": "system", "content": self._system}] if self._system else []
+        messages: list[ModelMessage] = [{"role": "system", "content": self.system}] if self.system else []
         for message in self._asked:
             reasoning = {"reasoning_content": message.reasoning} if message.reasoning else {}
             messages.append({"role": message.role, "content": message.full_text, **reasoning})
@@ -223,8 +235,8 @@ class Turn:
             self._save(finish_reason="interrupted", writer=os.getpid())
             self._due = time.monotonic() + SAVE_SECONDS
 
-    def end(self, *, failed: bool) -> None:
-        ending = (not failed and self._reply.finish_reason) or "interrupted"
+    def end(self, *, failed: bool, stopped: bool = False) -> None:
+        ending = "cancelled" if stopped else (not failed and self._reply.finish_reason) or "interrupted"
         if self.parts["text"] or ending in ("stop", "length"):
             self._save(finish_reason=ending, writer=None)
 
@@ -235,16 +247,16 @@ class Turn:
         def pieces() -> Iterator[Piece]:
             for piece in stream:
                 self.add(piece)
-                self.save_if_due()
                 yield piece
+                self.save_if_due()  # after it is shown, so that the first word does not wait for the disk
 
         self.begin()
-        failed = True
         try:
             yield pieces()
-            failed = False
-        finally:
-            self.end(failed=failed)
+        except BaseException as error:
+            self.end(failed=True, stopped=isinstance(error, KeyboardInterrupt))
+            raise
+        self.end(failed=False)
 
     def _save(self, **state: Any) -> None:
         self._saved_parts = len(self.parts["text"])

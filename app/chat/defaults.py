@@ -4,7 +4,9 @@ from pathlib import Path
 
 from mlx_run.app.chat.conversation import Conversation, with_options
 from mlx_run.app.chat.store import History
+from mlx_run.app.library.aliases import aliases
 from mlx_run.app.library.files import exists
+from mlx_run.app.library.resolve import local_path
 from mlx_run.app.library.stores import find_stored
 from mlx_run.app.system.settings import Setting
 from mlx_run.errors import InputError, ModelNotFoundError
@@ -31,11 +33,26 @@ def set_defaults(system: str, temperature: float | None) -> None:
 def model_ref(name: str, path: Path) -> str:
     """What leads to the same model later, from any folder: its name if it is listed under that, or else its path."""
     stored = find_stored(name)
-    return name if stored and stored.path.absolute() == path.absolute() else str(path.absolute())
+    return unaliased(name) if stored and stored.path.absolute() == path.absolute() else str(path.absolute())
+
+
+def unaliased(name: str) -> str:
+    """An alias may be removed, or given to another model."""
+    return alias.model if (alias := aliases().get(name)) else name
+
+
+def own_name(conversation: Conversation, last_used: str = "") -> str:
+    """Its model, under the alias that was last used for as long as that names it: an alias may have a draft model."""
+    used = last_used or next((message.model for message in reversed(conversation.messages) if message.model), "")
+    return used if unaliased(used) == conversation.model else conversation.model
 
 
 def own_model(conversation: Conversation) -> str | None:
     """What to load to go on with it. None, the default model, is only for one that never had a model."""
     if conversation.model.startswith("/") and not exists(Path(conversation.model)):
         raise ModelNotFoundError(f"This conversation's model, {conversation.model}, is gone: name one with -m.")
-    return conversation.model or None
+    name = own_name(conversation)
+    name = conversation.model if local_path(name) else name  # A file in this folder would come before the name.
+    if local_path(name) and (stored := find_stored(name)):
+        return f"{stored.source}:{name}"
+    return name or None

@@ -3,9 +3,11 @@
 import json
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import reduce
 from typing import Any
 
 from mlx_run.app.chat.conversation import Conversation, Message
+from mlx_run.app.markdown.blocks import Line
 
 _FIELDS = ("model", "system", "options", "title", "id", "created", "updated")
 
@@ -24,7 +26,11 @@ def _document(conversation: Conversation) -> dict[str, Any]:
 
 
 def _entry(message: Message) -> dict[str, Any]:
-    fields = asdict(message) | {"parent": message.parent or None}
+    fields = asdict(message) | {
+        "content": message.full_text,
+        "typed": message.content,
+        "parent": message.parent or None,
+    }
     del fields["writer"]
     return fields
 
@@ -40,7 +46,13 @@ def as_markdown(conversations: Iterable[Conversation]) -> str:
             parts.append("## You" if message.role == "user" else f"## {message.model or 'Assistant'}")
             if message.reasoning:
                 parts.append("\n".join(f"> {line}".rstrip() for line in message.reasoning.strip().splitlines()))
-            parts.append(message.full_text)
+            parts.append(_closed(message.full_text))
             if ending := message.ending:
                 parts.append(f"*{ending}.*")
     return "\n\n".join(parts) + "\n"
+
+
+def _closed(text: str) -> str:
+    """Code that was cut off would take in the messages after it."""
+    last = reduce(Line.next, text.split("\n"), Line())
+    return f"{text}\n{last.fence}" if last.fence and not (last.quote_depth or last.in_list) else text

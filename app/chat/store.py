@@ -119,13 +119,15 @@ class History:
         with transaction(self.path, write=True) as database:
             _put_conversation(database, conversation)
             for message in conversation.tree.values():
-                _put_message(database, conversation, message)
+                _put_message(database, conversation, replace(message, writer=None))  # It may have given up.
 
-    def recent_questions(self, limit: int) -> list[str]:
+    def recent_questions(self, limit: int, longest: int) -> list[str]:
         """What the user last wrote in any conversation, newest first."""
         with transaction(self.path) as database:
             rows = database.execute(
-                "SELECT content FROM messages WHERE role = 'user' AND content != '' ORDER BY id DESC LIMIT ?", (limit,)
+                """SELECT content FROM messages WHERE role = 'user' AND length(content) BETWEEN 1 AND ?
+                ORDER BY id DESC LIMIT ?""",
+                (longest, limit),
             )
             return [content for (content,) in rows]
 

@@ -19,6 +19,7 @@ from mlx_run.app.cli.options import Loading, NoThinkOption, Sampling, StatsOptio
 from mlx_run.app.cli.sharing import Sharing
 from mlx_run.app.console.output import has_input, notice, progress_bar
 from mlx_run.app.console.replies import write_reply
+from mlx_run.app.console.signals import exiting_on_signals
 from mlx_run.app.exchange.reply import Piece
 from mlx_run.app.library.files import expand
 from mlx_run.app.system.plaintext import argument_text, read_text, read_text_file
@@ -59,7 +60,7 @@ def prompt(
 
     if raw and (system is not None or no_think or follows):
         raise InputError("--system, --no-think and --continue need the chat template, which --raw leaves out.")
-    options = sampling.options() | ({"think": False} if no_think else {})
+    options: dict[str, Any] = sampling.options() | ({"think": False} if no_think else {})
     if "stop" in options:
         options["stop"] = [read(stop, "--stop") for stop in options["stop"]]
     if schema is not None or as_json:
@@ -71,25 +72,29 @@ def prompt(
     conversation = latest_conversation() if follows else Conversation()
     if loading.ref is None:
         loading = replace(loading, model=own_model(conversation))
-    if system is not None:
-        conversation = replace(conversation, system=read(system, "The system prompt"))
+    if follows and sys.stderr.isatty():  # It is not the last answer if that was piped or not saved.
+        notice(f"Conversation {conversation.id}: {conversation.title}")
+    given = {} if system is None else {"system": read(system, "The system prompt")}
+    max_tokens = (conversation.options | options).get("max_tokens")
     chat, model = Chat(conversation), sharing.open(loading)
-    pieces: Iterable[Piece]
     with progress_bar() as progress, ExitStack() as opened:
         if raw:
             whole = Message("user", question, attachments=attachments).full_text
-            pieces = stream = opened.enter_context(model.stream(whole, progress=progress, **options))
+            stream = model.stream(whole, progress=progress, **options)
         else:
             turn = chat.send(question, attachments)
-            pieces = stream = opened.enter_context(turn.open(model, progress, **options))
-            if not no_save and (follows or sys.stdout.isatty()):
-                chat.change(model=model_ref(model.name, model.path), system=conversation.system)
-                pieces = opened.enter_context(turn.recording(stream))
-        write_reply(pieces, stream.reply, max_tokens=options.get("max_tokens"), stats=stats)
+            turn.system = given.get("system", turn.system)
+            stream = turn.open(model, progress, **options)
+        pieces: Iterable[Piece] = opened.enter_context(stream)
+        if not (raw or no_save) and (follows or sys.stdout.isatty()):
+            chat.change(model=model_ref(model.name, model.path), **given)
+            opened.enter_context(exiting_on_signals())
+            pieces = opened.enter_context(turn.recording(stream))
+        write_reply(pieces, stream.reply, max_tokens=max_tokens, stats=stats)
     if chat.problem:
         notice(f"The conversation is not saved. {chat.problem}")
     if "schema" in options and stream.reply.finish_reason == "length":
-        limit = "-n" if stream.reply.stats.reply_tokens == options.get("max_tokens") else "-c"
+        limit = "-n" if stream.reply.stats.reply_tokens == max_tokens else "-c"
         raise Error(f"The reply was cut before its JSON was complete: raise {limit}, or ask for less.")
 
 

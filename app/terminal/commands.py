@@ -16,6 +16,7 @@ from rich.text import Text
 
 from mlx_run.app.chat.conversation import Attachment, title_for
 from mlx_run.app.chat.defaults import set_defaults
+from mlx_run.app.console.output import printable
 from mlx_run.app.console.replies import describe_stats
 from mlx_run.app.exchange.chat_options import ChatOptions
 from mlx_run.app.exchange.options import NAMES, SETTINGS, read_options
@@ -24,8 +25,17 @@ from mlx_run.app.system.plaintext import read_text_file
 from mlx_run.app.terminal.session import Session
 from mlx_run.errors import InputError
 
-_COMMAND = re.compile(r"/([a-z]*|\?)(?:\s+(.*))?", re.DOTALL)
-_ALIASES = {"": "help", "?": "help", "bye": "exit", "quit": "exit", "clear": "new"}
+_COMMAND = re.compile(r"/([a-z]*|\?)(?:\s(.*))?", re.DOTALL)
+_ALIASES = {
+    "": "help",
+    "?": "help",
+    "bye": "exit",
+    "quit": "exit",
+    "clear": "new",
+    "r": "retry",
+    "re": "retry",
+    "e": "exit",
+}
 _SWITCHES = ("think", *(name for name, option in SETTINGS.items() if option.values.kind is bool))
 _SETTINGS = (*SETTINGS, "think", "reasoning_effort", "reasoning_budget")
 _KEYS = {
@@ -46,7 +56,12 @@ class _Command:
 
 
 def holds_a_message(line: str) -> bool:
-    return line.startswith("/edit ") or not _COMMAND.fullmatch(line.rstrip())
+    match = _COMMAND.fullmatch(line.rstrip())
+    return not match or bool(match[2] and _meant(match[1]) == ["edit"])
+
+
+def _meant(name: str) -> list[str]:
+    return [each for each in _COMMANDS if each.startswith(_ALIASES.get(name, name))]
 
 
 def obey(session: Session, line: str) -> None:
@@ -55,17 +70,16 @@ def obey(session: Session, line: str) -> None:
     if not match:
         session.send(line.strip("\n"))
         return
-    name, argument = _ALIASES.get(match[1], match[1]), match[2] or ""
-    if len(begun := [each for each in _COMMANDS if each.startswith(name)]) == 1:
-        name = begun[0]
-    if name not in _COMMANDS and begun:
-        raise InputError(f"/{name} could be {' or '.join(f'/{each}' for each in begun)}: type more of it.")
-    if name not in _COMMANDS:
+    name, argument = match.groups("")
+    if len(meant := _meant(name)) > 1:
+        raise InputError(f"/{name} could be {' or '.join(f'/{each}' for each in meant)}: type more of it.")
+    if not meant:
         way_on = next((f"did you mean /{near}?" for near in get_close_matches(name, _COMMANDS)), "/help lists them.")
         raise InputError(f"/{name} is not a command: {way_on} A space before it sends it as text.")
+    (name,) = meant
     if argument and not _COMMANDS[name].argument:
         raise InputError(f"/{name} takes nothing after it.")
-    _COMMANDS[name].run(session, argument)
+    _COMMANDS[name].run(session, argument if name == "edit" else argument.lstrip())
 
 
 class CommandCompleter(Completer):
@@ -89,7 +103,7 @@ class CommandCompleter(Completer):
 def _print_columns(session: Session, rows: dict[str, str]) -> None:
     table = Table.grid(padding=(0, 3))
     for name, value in rows.items():
-        table.add_row(Text(name), Text(value, "dim"))
+        table.add_row(Text(name), Text(printable(value), "dim"))
     session.console.print(table, "")
 
 
@@ -116,11 +130,9 @@ def _undo(session: Session, _: str) -> None:
 
 
 def _redo(session: Session, _: str) -> None:
-    before = session.conversation
-    if not before.children(before.tip):
-        raise InputError("There is nothing to bring back.")
-    session.chat.show(before.tip)
-    session.recap(session.conversation.messages[len(before.messages) :])
+    shown = len(session.conversation.messages)
+    session.chat.redo()
+    session.recap(session.conversation.messages[shown:])
 
 
 def _version(session: Session, argument: str) -> None:

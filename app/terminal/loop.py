@@ -1,9 +1,7 @@
 """The chat from its greeting to its last line."""
 
-import signal
-import sys
-
 from mlx_run.app.chat.conversation import UNSAVED
+from mlx_run.app.console.signals import exiting_on_signals
 from mlx_run.app.system.plaintext import argument_text
 from mlx_run.app.terminal.commands import CommandCompleter, holds_a_message, obey
 from mlx_run.app.terminal.keyboard import Keyboard
@@ -15,11 +13,9 @@ _RECALLED, _LONGEST_RECALLED = 1000, 2000
 
 def converse(session: Session) -> None:
     # Recalled from the conversations, not from a file of its own, so that deleting one leaves no copy behind.
-    earlier = [text for text in session.chat.history.recent_questions(_RECALLED) if len(text) <= _LONGEST_RECALLED]
+    earlier = session.chat.history.recent_questions(_RECALLED, _LONGEST_RECALLED)
     keyboard = Keyboard(CommandCompleter(session), earlier[::-1])
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # so that the reply is saved to its last word
-        signal.signal(ending, lambda number, _: sys.exit(128 + number))
-    with keyboard.held():
+    with exiting_on_signals(), keyboard.held():
         _greet(session)
         while _step(session, keyboard):
             session.settle()

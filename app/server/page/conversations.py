@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from mlx_run.app.chat.chat import Chat, Turn
 from mlx_run.app.chat.conversation import ROOT, Attachment, Conversation
-from mlx_run.app.chat.defaults import model_ref, new_conversation, set_defaults
+from mlx_run.app.chat.defaults import model_ref, new_conversation, set_defaults, unaliased
 from mlx_run.app.library.files import exists
 from mlx_run.app.server.page.open_chats import OpenChats
 from mlx_run.app.server.page.replies import LiveReply
@@ -93,7 +93,7 @@ class Conversations:
         self._worker = worker
         self._chats = OpenChats()
         self._history, self._run = self._chats.history, self._chats.run
-        self._deleted: dict[int, Conversation] = {}
+        self._deleted: dict[int, tuple[Conversation, asyncio.TimerHandle]] = {}
         """Gone from the store already, so that no crash can leave one behind."""
         self._replies_begun_and_ended = 0
         self._changing = asyncio.Lock()
@@ -150,16 +150,18 @@ class Conversations:
                 await opened.reply.stop()
             deleted = await self._run(self._history.take_out, opened.chat.conversation.id)
             await self._run(self._chats.close, opened)
-        self._deleted[deleted.id] = deleted
-        asyncio.get_running_loop().call_later(UNDO_SECONDS, self._forget, deleted)
+            forgetting = asyncio.get_running_loop().call_later(UNDO_SECONDS, self._deleted.pop, deleted.id)
+            self._deleted[deleted.id] = deleted, forgetting
         return JSONResponse({})
 
     async def undelete(self, request: Request) -> Response:
         async with self._changing:
-            if (deleted := self._deleted.get(_id(request))) is None:
+            if _id(request) not in self._deleted:
                 raise HTTPException(404, "It is too late to bring that conversation back.")
+            deleted, forgetting = self._deleted[_id(request)]
+            forgetting.cancel()  # If the store cannot take it now, the user can try again.
             await self._run(self._history.put_back, deleted)
-            self._forget(deleted)
+            del self._deleted[deleted.id]
         return JSONResponse({})
 
     async def ask(self, request: Request) -> Response:
@@ -191,10 +193,6 @@ class Conversations:
         if (opened := self._chats.find(_id(request))) and opened.reply:
             await opened.reply.stop()
         return JSONResponse({})
-
-    def _forget(self, deleted: Conversation) -> None:
-        if self._deleted.get(deleted.id) is deleted:
-            del self._deleted[deleted.id]
 
     def _ended(self, _: object) -> None:
         self._replies_begun_and_ended += 1
@@ -229,7 +227,7 @@ class Conversations:
         if main and (name == main.name or (name == str(main.path) and not main.manifest)):
             return main, model_ref(main.name, main.path)
         if not name.startswith("/"):
-            return name, name
+            return name, unaliased(name)
         if name != conversation.model:
             raise InputError("The page runs the models that it lists, and no other path. Choose one of them.")
         can_load = exists(Path(name)) and not self._worker.pool.pinned  # Otherwise it fails as an unknown name does.

@@ -1,13 +1,13 @@
 """A conversation as the page shows it."""
 
-import itertools
 from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
 
 from mlx_run import errors
-from mlx_run.app.chat.chat import Chat
+from mlx_run.app.chat.chat import Chat, unsaved_ids
 from mlx_run.app.chat.conversation import ROOT, Conversation, Message
+from mlx_run.app.chat.defaults import own_name
 from mlx_run.app.server.page.markdown import render
 from mlx_run.app.server.page.replies import LiveReply, figures
 
@@ -25,7 +25,6 @@ _ABOUT = {
         errors.NumericalError,
     ),
 }
-_unsaved_ids = itertools.count(-1, -1)
 
 
 def settings_view(conversation: Conversation) -> dict[str, Any]:
@@ -40,7 +39,7 @@ class OpenChat:
         self.reply: LiveReply | None = None
         self.asked_with: str | None = None
         """The key of the request that the reply answers."""
-        self.unsaved_id = next(_unsaved_ids)
+        self.unsaved_id = next(unsaved_ids)
         """Its address while the store cannot take it."""
         self._render = lru_cache(maxsize=10_000)(render)
 
@@ -64,7 +63,7 @@ class OpenChat:
         return {
             "id": conversation.id or self.unsaved_id,
             "tip": conversation.tip,
-            "model": conversation.model,
+            "model": own_name(conversation, reply.model if reply else ""),
             "settings": settings_view(conversation),
             "start": start,
             "messages": [self._message(message) for message in messages[start:]],

@@ -15,8 +15,8 @@ from support.puppet import Puppet
 
 from mlx_run.app.chat import chat as rules
 from mlx_run.app.chat.chat import Chat
-from mlx_run.app.chat.conversation import Attachment, Conversation
-from mlx_run.app.chat.export import as_json
+from mlx_run.app.chat.conversation import Attachment, Conversation, Message
+from mlx_run.app.chat.export import as_json, as_markdown
 from mlx_run.app.chat.store import ConversationNotFoundError, History
 from mlx_run.app.exchange.reply import Piece
 from mlx_run.errors import InputError
@@ -61,6 +61,14 @@ def test_search_and_export_cover_every_version():
     (exported,) = json.loads(as_json([History().get(1)]))
     assert [(each["content"], each["parent"]) for each in exported["messages"]] == [("plum", None), ("fig", 3)]
     assert [(each["content"], each["parent"]) for each in exported["other_messages"]] == [("apple", None), ("pear", 1)]
+
+
+def test_an_export_holds_files_in_the_content_and_ends_code_that_was_cut_off():
+    question = Message("user", "Why?", attachments=(Attachment("a.py", "x = 1"),))
+    conversation = save(question, Message("assistant", "````py\nx =", finish_reason="cancelled"))
+    exported = json.loads(as_json([conversation]))[0]["messages"][0]
+    assert (exported["content"], exported["typed"]) == ("a.py:\n```\nx = 1\n```\n\nWhy?", "Why?")
+    assert as_markdown([conversation]).endswith("````py\nx =\n````\n\n*Stopped.*\n")
 
 
 def test_a_title_follows_the_first_message_until_it_is_renamed():
@@ -134,6 +142,26 @@ def test_a_deletion_elsewhere_is_not_undone_by_a_reply_or_a_message():
     with pytest.raises(ConversationNotFoundError, match="another window"):
         chat.send("three")
     assert (chat.deleted, History().listings(), b"private" in stored_bytes()) == (True, [], False)
+
+
+def test_nothing_is_asked_after_half_a_reply_that_is_still_being_written():
+    turn = Chat(Conversation()).send("Count")
+    turn.begin()
+    turn.add(Piece("1, "))
+    turn.save_if_due()
+    assert (turn.question.id, turn.tip) == (1, 2)  # as a later server knows them
+    other = Chat(History().get(1))
+    with pytest.raises(InputError, match="still writing"):
+        other.send("Why?")
+    turn.add(Piece("2"))
+    turn.end(failed=True)
+    assert answer(other.send("Why?"), "So.") == ["Count", "1, 2", "Why?"]
+
+
+def test_a_reply_that_was_deleted_in_the_middle_comes_back_as_cut_off():
+    save("Count", Message("assistant", "1, ", finish_reason="interrupted", writer=os.getpid()))
+    History().put_back(History().take_out(1))
+    assert History().get(1).messages[1].ending == "Cut off"
 
 
 def test_mistakes_change_nothing():

@@ -42,6 +42,7 @@ def assert_whole(version):
     if version == 1:  # What later formats add is empty, and its messages form one path.
         assert [each.pop("other_messages") for each in exported] == [[], []]
         messages = [message for each in exported for message in each["messages"]]
+        assert all(each.pop("typed") == each["content"] for each in messages)
         assert [(each.pop("parent"), each.pop("attachments")) for each in messages] == [
             (parent, []) for parent in (None, 1, 2, 3, None)
         ]

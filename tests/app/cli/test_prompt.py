@@ -5,11 +5,15 @@ import subprocess
 import sys
 
 import pytest
+from support.chats import save
+from support.scripted import Script
 from support.tiny import write_tiny
 
 import mlx_run
 from mlx_run.app.api.model import Model
+from mlx_run.app.chat.chat import Chat, Turn
 from mlx_run.app.chat.store import History
+from mlx_run.app.cli.sharing import Sharing
 from mlx_run.app.library.catalog import STARTER
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -133,6 +137,67 @@ def test_what_is_saved_and_followed_up(cli, asked, refused, tiny, monkeypatch):
     messages, _ = asked("--continue", "--no-save", "-s", "Be long", "Three")
     assert messages[:4] == [("system", "Be long"), ("user", "One"), ("assistant", answer), ("user", "Two")]
     assert (saved(), History().latest().system) == ([["One", "Two"]], "Be brief")
+
+
+def test_a_follow_up_knows_its_conversations_limit_and_keeps_a_change_made_while_it_loads(cli, tiny, monkeypatch):
+    def open_slowly(sharing, loading):
+        Chat(History().get(1)).change(system="Chosen meanwhile")
+        return open_model(sharing, loading)
+
+    save("One", "1", model=str(tiny), system="Old", options={"max_tokens": 2, "temperature": 0})
+    open_model, script = Sharing.open, Script(monkeypatch, tiny)
+    monkeypatch.setattr(Sharing, "open", open_slowly)
+    assert (cli("--continue", "Two").err, History().get(1).system) == ("", "Chosen meanwhile")
+    assert "raise -n" in cli("--continue", "Three", "-s", "Given", "--schema", '{"const": "a long text"}').err
+    assert "Given" in script.prompts[-1]
+
+
+def test_a_follow_up_keeps_its_model_whatever_becomes_of_the_name(cli, machine, monkeypatch):
+    def follow():
+        assert cli("--continue", "More", "-n", 1).code == 0
+        return History().latest().messages[-1].model
+
+    write_tiny(machine / ".lmstudio/models/tests/own")
+    other = write_tiny(machine / "work/tests/own")
+    cli("alias", "mine", "tests/own")
+    save("One", "1")
+    cli("--continue", "Two", "-n", 1, "-m", "mine")
+    assert follow() == "mine"
+    cli("alias", "mine", other)
+    assert follow() == "tests/own"
+    monkeypatch.chdir(machine / "work")
+    assert follow() == "tests/own"
+
+
+@pytest.mark.parametrize(
+    ("ending", "finish_reason"),
+    [(signal.SIGTERM, "interrupted"), (signal.SIGHUP, "interrupted"), (signal.SIGINT, "cancelled")],
+)
+def test_a_signal_costs_a_saved_reply_no_word(cli, tiny, monkeypatch, ending, finish_reason):
+    def add_and_signal(turn, piece):
+        add(turn, piece)
+        if len(turn.parts["text"]) == 3:
+            signal.raise_signal(ending)
+
+    def end_after_another(turn, **state):
+        if ending == signal.SIGHUP:  # A closing terminal sends one through the shell, and the kernel another.
+            signal.raise_signal(ending)
+        end(turn, **state)
+
+    add, end = Turn.add, Turn.end
+    monkeypatch.setattr(Turn, "add", add_and_signal)
+    monkeypatch.setattr(Turn, "end", end_after_another)
+    Script(monkeypatch, tiny).say("one two three four five six")
+    save("One", "1", model=str(tiny))
+    unhandled = signal.default_int_handler if ending == signal.SIGINT else lambda *_: pytest.fail("It would die.")
+    before = signal.signal(ending, unhandled)
+    try:
+        with pytest.raises(SystemExit) as ended:
+            sys.exit(cli("--continue", "Count", "--no-draft").code)
+    finally:
+        assert signal.signal(ending, before) is unhandled
+    reply = History().get(1).messages[-1]
+    assert (ended.value.code, reply.finish_reason, reply.stats.reply_tokens >= 3) == (128 + ending, finish_reason, True)
 
 
 def test_statistics_and_a_full_context_go_to_standard_error(cli, tiny, refused):

@@ -21,7 +21,7 @@ from mlx_run.app.cli import run
 from mlx_run.app.cli.options import complete_model
 from mlx_run.app.exchange.options import Options
 from mlx_run.app.exchange.reply import Piece, Reply
-from mlx_run.app.terminal.commands import CommandCompleter, obey
+from mlx_run.app.terminal.commands import CommandCompleter, holds_a_message, obey
 from mlx_run.app.terminal.session import Session
 from mlx_run.errors import Error, InputError, MemoryLimitError, NumericalError
 
@@ -136,6 +136,32 @@ def test_edit_undo_and_the_way_back(user):
     user.enter("/version 1.1")
     user.enter("/version 3.1")
     assert saved() == ["one", "1", "two", "2"]
+
+
+def test_redo_brings_back_the_versions_that_were_taken_back_one_by_one(user):
+    user.enter("one", "1")
+    user.enter("two", "2")
+    user.enter("/retry", "II")
+    for line in ("/version 1", "/undo", "/undo", "/redo"):
+        user.enter(line)
+    assert saved() == ["one", "1"]
+    user.enter("/redo")
+    assert saved() == ["one", "1", "two", "2"]
+
+
+def test_an_edit_keeps_its_indent_and_comes_back_if_it_is_refused(user):
+    user.enter("    return 1", "1")
+    user.enter("/edit")
+    user.enter(user.session.draft + "0", "10")
+    assert user.sent == ["    return 10"]
+    lines = ["/ed two", "/edit\ntwo", "/etc/hosts", "/edit", "/e", "/nope two"]
+    assert list(filter(holds_a_message, lines)) == lines[:3]
+
+
+def test_no_escape_in_a_version_reaches_the_terminal(user):
+    user.enter("one", "\x1b]0;title\x9b2J")
+    user.enter("/retry", "1")
+    assert "2.1 ␛]0;title2J" in user.enter("/version")
 
 
 def test_news_of_another_window(user):
@@ -280,3 +306,10 @@ def test_a_near_miss_names_the_command(user):
     with pytest.raises(InputError, match="/system or /set or /stats"):
         user.enter("/s")
     assert "/retry" in user.enter("/he")
+
+
+def test_the_shortest_forms_mean_retry_and_exit(user):
+    user.enter("one", "1")
+    assert ("2/2" in user.enter("/r", "2"), "3/3" in user.enter("/re", "3")) == (True, True)
+    with pytest.raises(EOFError):
+        user.enter("/e")

@@ -1,5 +1,6 @@
 """What the routes refuse. These need no browser."""
 
+import asyncio
 import json
 import re
 from pathlib import Path
@@ -9,7 +10,9 @@ from support.chats import fill_the_disk, save, shown
 from support.server import client_for, running_server, wait_until
 from support.tiny import write_tiny
 
+from mlx_run.app.chat.database import HistoryError
 from mlx_run.app.chat.store import History
+from mlx_run.app.library.aliases import Alias, set_alias
 from mlx_run.app.library.catalog import catalog_model
 from mlx_run.app.server.page import conversations, open_chats
 from mlx_run.app.server.page.routes import STATIC, page_routes
@@ -94,6 +97,39 @@ def test_the_copy_that_undoes_a_deletion_is_dropped(client, monkeypatch):
     save("Hello")
     client.delete("/conversations/1")
     assert "too late" in client.post("/conversations/1/undelete").json()["error"]["message"]
+
+
+def test_an_undo_that_the_disk_refuses_can_be_repeated_later(client, monkeypatch):
+    def refuse(*_):
+        raise HistoryError("The disk is full.")
+
+    def call_later(loop, seconds, *action, **context):
+        timer = start_timer(loop, 3600 if seconds == conversations.UNDO_SECONDS else seconds, *action, **context)
+        timers.extend([timer] * (seconds == conversations.UNDO_SECONDS))
+        return timer
+
+    timers, start_timer = [], asyncio.BaseEventLoop.call_later
+    monkeypatch.setattr(asyncio.BaseEventLoop, "call_later", call_later)
+    save("Hello")
+    client.delete("/conversations/1")
+    with monkeypatch.context() as patch:
+        patch.setattr(History, "put_back", refuse)
+        assert "is full" in client.post("/conversations/1/undelete").json()["error"]["message"]
+    assert [timer.cancelled() for timer in timers] == [True]
+    client.post("/conversations/1/undelete")
+    assert shown() == ["Hello"]
+
+
+def test_a_conversation_keeps_the_model_that_an_alias_named(client, puppet, machine):
+    set_alias("mine", Alias(MODEL))
+    view = client.post("/replies", json={"model": "mine", "text": "Hello"}).json()
+    set_alias("mine", Alias(str(write_tiny(machine / "other"))))
+    assert (view["model"], client.get("/conversations/1").json()["model"]) == ("mine", MODEL)
+
+
+def test_the_address_of_an_unsaved_conversation_means_no_other_to_a_later_server(client):
+    save("Hello")
+    assert [client.get(f"/conversations/{each}").status_code for each in (1, -1)] == [200, 404]
 
 
 def test_the_picker_lists_each_model_that_chats_once(puppet, machine):
