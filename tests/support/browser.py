@@ -35,6 +35,60 @@ def running_chromium():
         browser.close()
 
 
+class Tabs:
+    """Starting a tab costs more than most tests do, so one is handed on. Each origin has a storage of its own."""
+
+    def __init__(self, browser):
+        self.is_spent = False
+        self._browser, self._context, self._spare = browser, None, None
+        self._origin, self._earlier_origins, self._faults = None, set(), []
+
+    def open(self, address):
+        self._origin = address.partition("#")[0]
+        if self._origin in self._earlier_origins:
+            self._discard()
+        page, self._spare = self._spare or self._new_page(), None
+        page.goto(address)
+        expect(page.locator("#welcome:visible, .message, .problem").first).to_be_visible()
+        return page
+
+    def finish(self):
+        """Returns what the pages threw, what broke their security policy, and what they asked of other servers."""
+        self._earlier_origins.add(self._origin)
+        if self.is_spent or not (self._context and self._context.pages):
+            self._discard()
+        else:
+            self._spare, *others = self._context.pages
+            for page in others:
+                page.close()
+            self._spare.goto("about:blank")
+            self._spare.unroute_all()
+            self._spare.set_viewport_size(PANEL)
+            self._spare.emulate_media(color_scheme="light")
+        faults, self._faults, self.is_spent = self._faults, [], False
+        return faults
+
+    def _discard(self):
+        if self._context:
+            self._context.close()
+        self._context, self._spare, self._earlier_origins = None, None, set()
+
+    def _new_page(self):
+        permissions = ["clipboard-read", "clipboard-write"]
+        self._context = self._context or self._browser.new_context(viewport=PANEL, permissions=permissions)
+        page = self._context.new_page()
+        page.on("pageerror", lambda error: self._faults.append(error))
+        page.on("console", lambda line: "Content Security Policy" in line.text and self._faults.append(line.text))
+        page.on("request", lambda request: request.url.startswith(self._origin) or self._faults.append(request.url))
+        return page
+
+
+def fall_behind(page):
+    """The page hears no more news. It asks for it one request at a time, so none is under way once one has failed."""
+    with page.expect_event("requestfailed", lambda request: request.url.endswith("/app/state")):
+        page.route("**/app/state", lambda route: route.abort())
+
+
 def send(page, text):
     page.get_by_role("textbox", name="Message", exact=True).fill(text)
     page.keyboard.press("Enter")

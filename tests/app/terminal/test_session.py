@@ -1,4 +1,4 @@
-"""The real command on a pseudo-terminal, with a trained model."""
+"""The real command on a pseudo-terminal, with a trained or a scripted model."""
 
 import os
 import select
@@ -35,10 +35,14 @@ class Terminal:
             command, stdin=inner, stdout=inner, stderr=inner, env=os.environ | {"TERM": "xterm"}
         )
         self.inner = inner
+        self.rows, self.text = [""] * ROWS, ""
 
-    @property
-    def text(self):
-        return "\n".join(line.rstrip() for line in self.screen.display).rstrip()
+    def read(self):
+        self.output.feed(os.read(self.device, 65536))
+        while self.screen.dirty:
+            row = self.screen.dirty.pop()
+            self.rows[row] = "".join(self.screen.buffer[row][x].data for x in range(COLUMNS)).rstrip()
+        self.text = "\n".join(self.rows).rstrip()
 
     def type(self, keys):
         os.write(self.device, keys.encode())
@@ -48,7 +52,7 @@ class Terminal:
         while not condition():
             assert time.monotonic() < deadline, self.text
             if select.select([self.device], [], [], 0.05)[0]:
-                self.output.feed(os.read(self.device, 65536))
+                self.read()
             elif self.process.poll() is not None:
                 assert condition(), self.text
 
@@ -115,8 +119,9 @@ def test_a_chat_from_first_question_to_leaving(start, trained_folder):
         assert later.stats.cached_tokens >= earlier.stats.prompt_tokens + earlier.stats.reply_tokens - 2
 
 
-def test_a_hang_up_in_mid_reply_and_a_second_window_lose_nothing(start, trained_folder):
-    first = start("chat", "-m", trained_folder, "--temp", 0)
+def test_a_hang_up_in_mid_reply_and_a_second_window_lose_nothing(start, tmp_path, monkeypatch):
+    monkeypatch.setenv(slow_chat.SCRIPT_FOLDER, str(tmp_path))
+    first = start("chat", "-m", write_tiny(tmp_path / "tiny", max_position_embeddings=100_000), "--temp", 0)
     first.ask("What is the capital of France?")
     second = start("chat", "--continue")
     second.ready()

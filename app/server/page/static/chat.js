@@ -102,11 +102,9 @@ async function followReply(id, signal) {
     current.tip = event.tip ?? current.tip;
   }
   const view = await fetchView(id, { tip: current.tip, start: current.start }, signal);
-  const wasUnfolded = live.node.querySelector("details").open;
   watching = false;
   show(view);
   const finished = messages.querySelector(".assistant:last-child");
-  finished?.querySelector("details")?.toggleAttribute("open", wasUnfolded);
   if (!view.busy && !view.failure) announce(finished?.querySelector(":scope > .markdown")?.textContent ?? "Stopped");
   refreshSidebar();
 }

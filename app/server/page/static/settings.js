@@ -80,10 +80,13 @@ const saveDefaults = async (settings) => showDefaults((await request("PUT", "sta
 export async function carryOverDefaults() {
   const held = recall("settings", null);
   if (!held) return;
-  if (defaults.system || defaults.temperature !== null) {
-    if (held.system || held.temperature !== null) setUnsent(null, held);
-  } else await saveDefaults(held);
-  remember("settings", null);
+  const isSet = ({ system, temperature }) => system || temperature !== null;
+  try {
+    if (isSet(held)) await (isSet(defaults) ? setUnsent(null, held) : saveDefaults(held));
+    remember("settings", null);
+  } catch {
+    setUnsent(null, held); // The disk is full or read-only, so the browser goes on holding them.
+  }
 }
 
 export const openSettings = () => dialog.showModal();

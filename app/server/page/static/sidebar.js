@@ -69,8 +69,15 @@ function row({ id, title, excerpt, match }) {
 
 function offerUndo(id, title, wasOpen) {
   const undo = revealingErrors(async () => {
+    if (offer.inert) return;
+    offer.inert = true;
+    clearTimeout(expiry);
+    await request("POST", `conversations/${id}/undelete`).catch((error) => {
+      if (error.status === 404) offer.remove();
+      offer.inert = false; // After any other failure, the server still has it.
+      throw error;
+    });
     offer.remove();
-    await request("POST", `conversations/${id}/undelete`);
     if (wasOpen && currentId === null) await handlers.open(id);
     $("search").focus();
     await refreshSidebar();
@@ -78,7 +85,7 @@ function offerUndo(id, title, wasOpen) {
   const offer = element("div", {}, element("span.line", {}, `Deleted “${title}”`), pushButton("Undo", () => undo()));
   $("deleted").append(offer);
   $("search").focus();
-  setTimeout(() => offer.remove(), UNDO_MILLISECONDS);
+  const expiry = setTimeout(() => offer.remove(), UNDO_MILLISECONDS);
 }
 
 /** Shows those that are shown now, and a page more if asked. Resolves to true unless it failed or was overtaken. */

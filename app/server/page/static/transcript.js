@@ -2,6 +2,7 @@
 
 import { $, showKeyed } from "./dom.js";
 import { answer, question } from "./messages.js";
+import { noteReading } from "./reading.js";
 
 const list = $("messages");
 
@@ -11,6 +12,9 @@ const essence = ({ id, html, reasoning_html, ending }) => JSON.stringify([id, ht
 /** `chat` has `edit`, `retry` and `show`. */
 export function showMessages(messages, chat) {
   const maker = (message) => () => (message.role === "user" ? question : answer)(message, chat);
+  // Only the last reply can be growing: here, as a live one with no id, or in another process.
+  const [last, asked] = [list.lastChild, list.lastChild?.previousSibling];
+  const restore = last?.matches(".assistant") && noteReading(last);
   showKeyed(list, new Map(messages.map((message) => [essence(message), maker(message)])));
   let model;
   [...list.children].forEach((node, index) => {
@@ -23,6 +27,8 @@ export function showMessages(messages, chat) {
     node.querySelector(".writer").classList.toggle("changed", message.model !== model);
     model = message.model;
   });
+  const fresh = restore && !last.isConnected && asked?.nextSibling;
+  if (fresh && (last.messageId ?? fresh.messageId) === fresh.messageId) restore(fresh);
 }
 
 export const nodeOf = (id) => [...list.children].find((node) => node.messageId === id);

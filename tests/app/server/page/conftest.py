@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect
-from support.browser import PANEL, chromium_path, missing, running_chromium
+from support.browser import Tabs, chromium_path, missing, running_chromium
 from support.hub import empty_machine
 from support.puppet import Puppet
 from support.server import client_for, running_server
@@ -13,7 +13,7 @@ from mlx_run.app.server.web.secret import page_secret
 expect.set_options(timeout=30_000)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     """Not for the whole session: Playwright keeps an event loop running, which other tests could not use."""
     if not chromium_path():
@@ -22,24 +22,21 @@ def browser():
         yield browser
 
 
+@pytest.fixture(scope="package")
+def tabs(browser):
+    return Tabs(browser)
+
+
 @pytest.fixture
-def visit(browser):
-    """Opens pages. None may throw, break its security policy or ask anything of another server."""
-    faults = []
-    with browser.new_context(viewport=PANEL, permissions=["clipboard-read", "clipboard-write"]) as context:
+def visit(tabs):
+    yield tabs.open
+    assert not tabs.finish()
 
-        def open_page(address):
-            origin = address.partition("#")[0]
-            page = context.new_page()
-            page.on("pageerror", faults.append)
-            page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-            page.on("request", lambda request: request.url.startswith(origin) or faults.append(request.url))
-            page.goto(address)
-            expect(page.locator("#welcome:visible, .message, .problem").first).to_be_visible()
-            return page
 
-        yield open_page
-    assert not faults
+@pytest.fixture
+def altered_browser(tabs):
+    """For a test that changes the clock or adds a script, which cannot be undone."""
+    tabs.is_spent = True
 
 
 @pytest.fixture

@@ -65,7 +65,7 @@ def test_files_that_are_not_small_utf8_are_refused_by_name(page):
     expect(page.locator("#attachments li")).to_have_count(0)
 
 
-def test_escape_closes_one_thing_at_a_time_and_then_hides_the_panel(page):
+def test_escape_closes_one_thing_at_a_time_and_then_hides_the_panel(page, altered_browser):
     page.add_init_script("told = []; webkit = {messageHandlers: {panel: {postMessage: (body) => told.push(body)}}}")
     page.reload()
     expect(page.locator("#draft")).to_be_focused()
@@ -97,6 +97,7 @@ def test_every_control_has_a_name_and_nothing_overflows(page, puppet, size):
         controls = [node for node in nodes if node["role"]["value"] in ("button", "textbox", "searchbox", "slider")]
         assert controls
         assert all(node["name"]["value"] for node in controls)
+    session.detach()
 
 
 def test_without_the_secret_the_page_says_what_to_do(server, visit):
@@ -116,7 +117,7 @@ def test_return_waits_for_an_upload_and_text_is_never_taken_for_a_file(page, pup
     send(page, "b.txt:\n```\ntyped\n```")
     wait_until(lambda: page.evaluate("1") and held)
     held[0].continue_()
-    expect(page.locator(".bubble .file")).to_have_text(["a.txtattached"], timeout=10_000)
+    expect(page.locator(".bubble .file")).to_have_text(["a.txtattached"])
     assert "attached" in puppet.asked().messages[0]["content"]
 
 
@@ -127,7 +128,7 @@ def test_a_system_prompt_that_is_being_typed_outlives_a_reload(page, puppet):
         page.keyboard.type("Be brief.")
         typed = page.locator("#system").input_value()
         page.reload()
-        expect(page.locator("#system")).to_have_value(typed, timeout=10_000)
+        expect(page.locator("#system")).to_have_value(typed)
         exchange(page, puppet, "Hello", typed)
         assert History().get(1).system == typed
 
@@ -153,6 +154,16 @@ def test_defaults_are_carried_over_and_change_only_when_asked(server, page, pupp
     other.reload()
     send(other, "Hello")
     assert (puppet.asked().options, defaults()) == ({"temperature": 1.5}, ("Chosen", {"temperature": 1.5}))
+
+
+def test_held_defaults_that_cannot_be_saved_stay_and_do_not_stop_the_page(page, home):
+    (home / "settings.lock").mkdir()
+    page.evaluate("""localStorage["mlx-run.settings"] = '{"system": "Held", "temperature": null}'""")
+    save("Old", "Chat")
+    open_saved(page)
+    assert "Held" in page.evaluate("localStorage['mlx-run.settings']")
+    button(page, "New chat").click()
+    expect(page.locator("#system")).to_have_value("Held")
 
 
 # The lowest contrast of muted text and placeholders over each of the page's surfaces, bare and under each fill.

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 from playwright.sync_api import expect
-from support.browser import WINDOW, button, exchange, open_saved, send
+from support.browser import WINDOW, button, exchange, fall_behind, open_saved, send
 from support.chats import save, stored_bytes
 from support.hub import running_hub, write
 from support.server import running_server
@@ -15,6 +15,8 @@ from mlx_run.app.chat.store import History
 from mlx_run.app.library.catalog import STARTER
 from mlx_run.app.library.transfer import Transfer
 from mlx_run.app.server.page import conversations
+
+FULL = {"message": "The disk is full."}
 
 
 def test_conversations_are_paged_searched_renamed_and_deleted(page, monkeypatch):
@@ -52,26 +54,32 @@ def test_return_straight_after_typing_opens_what_was_searched_for(page):
             field.dispatchEvent(new KeyboardEvent("keydown", {key: "Enter"}));
         }"""
     )
-    expect(page.locator(".bubble")).to_have_text("Wanted", timeout=10_000)
+    expect(page.locator(".bubble")).to_have_text("Wanted")
 
 
-def test_a_deletion_can_be_undone_for_ten_seconds(page):
+def test_a_deletion_can_be_undone_for_ten_seconds(page, monkeypatch, altered_browser):
+    monkeypatch.setattr(conversations, "UNDO_SECONDS", 3600)  # Only the page's clock is the test's.
     save("Other", "plum")
     save("Doomed", "kiwi")
     page.set_viewport_size(WINDOW)
-    page.clock.install()
+    page.clock.install(time=0)
     open_saved(page, 2)
+    page.clock.pause_at(3600)
     titles = page.locator(".conversation .title")
     for is_undone in (True, False):
         titles.first.hover()
         button(page, "Delete").first.click()
-        expect(titles).to_have_text(["Other"], timeout=10_000)
+        expect(titles).to_have_text(["Other"])
         page.mouse.down(click_count=2)
         page.mouse.up(click_count=2)
         expect(page.get_by_role("article")).to_have_count(0)
         assert b"kiwi" not in stored_bytes()
-        page.clock.fast_forward(5000 if is_undone else 10_000)
+        page.clock.fast_forward(9900 if is_undone else 10_000)
         if is_undone:
+            page.route("**/undelete", lambda route: route.fulfill(status=500, json={"error": FULL}), times=1)
+            button(page, "Undo").click()
+            expect(page.get_by_role("alert")).to_contain_text(FULL["message"])
+            page.clock.fast_forward(60_000)
             button(page, "Undo").click()
             expect(titles).to_have_text(["Doomed", "Other"])
             expect(page.get_by_role("article", name="Reply")).to_contain_text("kiwi")
@@ -88,7 +96,7 @@ def test_a_conversation_goes_on_with_its_own_model_or_says_that_it_cannot(page, 
     monkeypatch.setattr("mlx_run.app.server.work.pool.load", load)
     save("First", "One", model=str(own))
     open_saved(page)
-    expect(page.locator("#model-name")).to_have_text("own", timeout=10_000)
+    expect(page.locator("#model-name")).to_have_text("own")
     exchange(page, puppet, "Second", "Two")
     assert (loaded, History().get(1).model) == ([own], str(own))
     button(page, "New chat").click()
@@ -105,7 +113,7 @@ def test_a_conversation_deleted_elsewhere_costs_no_draft(page, puppet):
     send(page, "Hello")
     puppet.asked().say("Hi").end()
     expect(page.get_by_role("button", name="Retry")).to_be_visible()
-    page.route("**/app/state", lambda route: route.abort())
+    fall_behind(page)
     History().delete(1)
     send(page, "More")
     expect(page.get_by_role("alert")).to_contain_text("has been deleted")
@@ -156,7 +164,7 @@ def test_a_first_run_downloads_a_model_and_chats(hub, visit, monkeypatch):
         send(page, "Hello")
         expect(page.get_by_role("dialog", name="Models")).to_be_visible()
         page.keyboard.press("Enter")
-        expect(page.get_by_role("dialog").get_by_role("button").first).not_to_be_focused(timeout=5000)
+        expect(page.get_by_role("dialog").get_by_role("button").first).not_to_be_focused()
         page.keyboard.press("Escape")
         assert not hub.requests
 
@@ -186,7 +194,7 @@ def test_a_download_is_cancelled_at_once_and_its_end_is_told_but_not_acted_on(hu
     button(page, "Get starter").click()
     expect(page.locator("#suggested .amount")).to_have_text(re.compile(r"\d.* of \d"))
     button(page, "Cancel starter").click()
-    expect(button(page, "Get starter")).to_be_enabled(timeout=10_000)
+    expect(button(page, "Get starter")).to_be_enabled()
 
     hub.refusal = (403, {}, "")
     button(page, "Get starter").click()

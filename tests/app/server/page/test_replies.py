@@ -139,7 +139,8 @@ def test_a_stopped_server_keeps_the_reply_and_the_draft(server, page, puppet):
     puppet.stop_server()
     assert saved() == ["Hello", "Half"]
     expect(button(page, "Send")).to_be_visible()
-    send(page, "Still there?")
+    with page.expect_event("requestfailed", lambda request: request.method == "POST"):
+        send(page, "Still there?")
     expect(page.get_by_role("alert")).to_contain_text("not answering")
     expect(page.locator("#draft")).to_have_value("Still there?")
     with running_server(port=int(server.url.rpartition(":")[2])):
@@ -233,16 +234,20 @@ def test_code_and_a_selection_can_be_copied_while_the_reply_streams(page, puppet
     stream.say("second\nthird\n```\n\nSome words")
     expect(page.get_by_text("Some words")).to_be_attached()
     page.mouse.up()
-    expect(page.locator("#announcement")).to_have_text("Copied", timeout=5000)
+    expect(page.locator("#announcement")).to_have_text("Copied")
     assert page.evaluate("navigator.clipboard.readText()") == "first\nsecond\nthird"
     page.get_by_text("Some words").select_text()
     stream.say(" and more.\n\nThe next paragraph is long enough to settle it.")
     expect(page.get_by_text("The next paragraph")).to_be_attached()
     assert page.evaluate("String(getSelection())").startswith("Some words")
+    selected = page.evaluate("String(getSelection())")
+    stream.end()
+    expect(button(page, "Retry")).to_be_attached()
+    assert page.evaluate("String(getSelection())") == selected
 
 
 def test_unfolding_a_long_message_offers_the_way_back_to_the_end(page, puppet):
     exchange(page, puppet, "line\n" * 200, "One")
     button(page, "Show all").click()
-    button(page, "Scroll to the end").click(timeout=5000)
+    button(page, "Scroll to the end").click()
     expect(page.locator(".assistant")).to_be_in_viewport()

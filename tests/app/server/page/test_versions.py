@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from playwright.sync_api import expect
-from support.browser import WINDOW, button, exchange, open_saved, send, transcript
+from support.browser import WINDOW, button, exchange, fall_behind, open_saved, send, transcript
 from support.chats import add_turns, every_version, save, shown
 
+from mlx_run.app.chat.chat import Chat
 from mlx_run.app.chat.conversation import Message
 from mlx_run.app.chat.store import History
 from mlx_run.errors import ContextOverflowError
@@ -66,7 +67,7 @@ def test_an_open_edit_outlives_a_reply_a_new_chat_and_a_reload(page, puppet):
     button(page, "Retry").click()
     puppet.asked().say("Uno").end()
     expect(page.locator(".assistant:not([aria-busy])")).to_contain_text("Uno")
-    expect(editor).to_have_value("Half an edit", timeout=5000)
+    expect(editor).to_have_value("Half an edit")
     button(page, "New chat").click()
     open_saved(page)
     expect(editor).to_have_value("Half an edit")
@@ -96,9 +97,19 @@ def test_a_window_learns_of_turns_versions_and_deletion_elsewhere(server, page, 
     expect(page.locator("#draft")).to_have_value("My draft")
 
 
+def test_a_reply_that_grows_in_the_terminal_stays_unfolded_and_selected(page):
+    chat = Chat(save("First", Message("assistant", "- a\n- One **two** three", "Hmm.")))
+    open_saved(page)
+    page.get_by_text("Reasoning").click()
+    page.get_by_text("two").select_text()
+    chat.put(replace(chat.conversation.messages[1], content="- a\n- One **two** three four"))
+    expect(page.get_by_text("four")).to_be_visible()
+    assert (page.evaluate("String(getSelection())"), page.get_by_text("Hmm.").is_visible()) == ("two", True)
+
+
 def test_a_window_that_is_behind_makes_a_branch(page, puppet):
     exchange(page, puppet, "First", "One")
-    page.route("**/app/state", lambda route: route.abort())
+    fall_behind(page)
     add_turns(History().get(1), "Unseen", "There")
     send(page, "Second")
     stream = puppet.asked()

@@ -1,4 +1,10 @@
-"""The page's main paths in WebKit, which the panel uses."""
+"""The page's main paths in WebKit, which the panel uses. A scripted model's tokens go through the real parser."""
+
+import math
+import re
+import time
+from itertools import accumulate
+from types import SimpleNamespace
 
 import pytest
 from selenium.webdriver import ActionChains, Keys
@@ -8,6 +14,7 @@ from support.chats import every_version, shown
 from support.server import running_server, wait_until
 from support.webkit import PROGRAMS, has_webkit, running_webkit
 
+from mlx_run.app.api.model import Model
 from mlx_run.app.chat.store import History
 
 pytestmark = pytest.mark.filterwarnings("ignore:setting remote_server_addr")  # Selenium's own call
@@ -49,45 +56,69 @@ class Page:
         self.driver.execute_script(WATCH_FOR_FAULTS)
 
 
-def test_a_chat_with_reasoning_versions_a_file_settings_and_a_deletion(puppet):
+@pytest.fixture
+def pace(monkeypatch):
+    """A reply waits once it has `pace.tokens`."""
+    pace, stream_chat, step = SimpleNamespace(tokens=0, stream=None), Model.stream_chat, Model.step
+
+    def started(model, messages, **options):
+        pace.stream = stream_chat(model, messages, draft=False, **options)
+        return pace.stream
+
+    def limited(model):
+        return step(model) if pace.stream.reply.stats.reply_tokens < pace.tokens else time.sleep(0.01)
+
+    monkeypatch.setattr(Model, "stream_chat", started)
+    monkeypatch.setattr(Model, "step", limited)
+    return pace
+
+
+def test_a_chat_with_reasoning_versions_a_file_settings_and_a_deletion(tiny, script, pace, machine):
     if not has_webkit():
         missing(f"needs {' and '.join(PROGRAMS)}; on a Mac, `safaridriver --enable` and TEST_IN_SAFARI=1")
-    with running_server() as server, running_webkit() as driver:
+    parts = ["<think>Let me **see**.", "</think>```python\nx = 1\n", "y = 2\n", "```\nNever written."]
+    reasoning, first_line, second_line, _ = map(script.say, accumulate(parts))
+    with running_server(tiny) as server, running_webkit() as driver:
         driver.set_window_size(PANEL["width"], PANEL["height"] + 100)
         page = Page(driver)
         page.load(server.page_url)
-        page.sees("#model-name", "puppet")
+        page.sees("#model-name", "tiny")
         page.click("#open-settings")
         page.find("#system").send_keys("Be brief.", Keys.ESCAPE)
         driver.execute_script(DROP)
         page.sees("#attachments li", "notes.txt")
         page.find("#draft").send_keys("Hello", Keys.ENTER)
 
-        stream = puppet.asked().say(reasoning="Let me **see**.")
-        assert [message["content"] for message in stream.messages] == [
+        pace.tokens = reasoning
+        page.sees(".reasoning:not([hidden]) summary", "Thinking…")
+        assert re.findall(r"(?s)(?:system|user)\n(.*?)<\|im_end", script.prompts[0]) == [
             "Be brief.",
             "notes.txt:\n```\ncafé\n```\n\nHello",
         ]
-        page.sees(".reasoning summary", "Thinking…")
         page.click(".reasoning summary")
         page.sees(".reasoning[open] strong", "see")
-        stream.say("```python\nx = 1\n")
+        pace.tokens = first_line
         page.sees("[aria-busy] code", "x = 1")
         page.click("[aria-label='Copy code']")
         page.sees("#announcement", "Copied")
         assert driver.execute_script("return faults") == []
         page.load()
-        stream.say("y = 2\n")
+        pace.tokens = second_line
         page.sees("[aria-busy] code", "x = 1\ny = 2")
         page.click("#stop")
         page.sees(".assistant .ending", "Stopped")
+        assert History().get(1).messages[1].reasoning == "Let me **see**."
 
+        pace.tokens = script.say("Second")
         page.click("[aria-label=Retry]")
-        puppet.asked().say("Second").end()
+        page.sees("[aria-busy] > .markdown", "Second")
+        driver.execute_script("getSelection().selectAllChildren(document.querySelector('[aria-busy] p'))")
+        pace.tokens = math.inf
         page.sees(FINISHED, "Hello", "Second")
+        assert driver.execute_script("return String(getSelection())") == "Second"
+        script.say("Third")
         page.click("[aria-label=Edit]")
         page.find(".editor textarea").send_keys(" again", Keys.ENTER)
-        puppet.asked().say("Third").end()
         page.sees(FINISHED, "Hello again", "Third")
         page.click("[aria-label='Previous version']")
         page.sees(".versions", "‹1/2›", "‹2/2›")
