@@ -19,10 +19,10 @@ from mlx_run.app.cli.options import Loading, NoThinkOption, Sampling, StatsOptio
 from mlx_run.app.cli.sharing import Sharing
 from mlx_run.app.console.output import has_input, notice, progress_bar
 from mlx_run.app.console.replies import write_reply
-from mlx_run.app.console.signals import exiting_on_signals
 from mlx_run.app.exchange.reply import Piece
 from mlx_run.app.library.files import expand
 from mlx_run.app.system.plaintext import argument_text, read_text, read_text_file
+from mlx_run.app.system.signals import exiting_on_signals
 from mlx_run.errors import Error, InputError
 
 _WORDS_LOOKED_UP = 200

@@ -49,7 +49,7 @@ def serve(
     """
     from mlx_run.app.server import serving
     from mlx_run.app.server.web.log import log
-    from mlx_run.app.server.work.worker import end_on_signals
+    from mlx_run.app.system.signals import exiting_on_signals
 
     settings = ServerSettings(
         loading.ref,
@@ -66,8 +66,7 @@ def serve(
     )
     log.setLevel(logging.INFO)
     log.addHandler(_Lines())
-    end_on_signals()
-    with progress_bar() as progress:
+    with exiting_on_signals(0), progress_bar() as progress:
         serving.serve(settings, _announce, progress)
 
 

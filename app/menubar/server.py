@@ -42,11 +42,10 @@ def main() -> None:
     threading.Thread(target=_end_with_launcher, daemon=True).start()
 
     from mlx_run.app.server.serving import serve
-    from mlx_run.app.server.work.worker import end_on_signals
+    from mlx_run.app.system.signals import exiting_on_signals
 
-    end_on_signals()
     try:
-        with progress_bar(settings.model) as progress:
+        with exiting_on_signals(0), progress_bar(settings.model) as progress:
             settings = replace(settings, port=_usable_port(settings), role="menubar")
             serve(settings, lambda server: print(json.dumps({"address": server.page_url}), flush=True), progress)
     except Error as error:

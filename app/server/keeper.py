@@ -36,7 +36,8 @@ def start() -> Path:
 def main(descriptor: str, path: str) -> None:
     from mlx_run.app.server.commands import Commands
     from mlx_run.app.server.work.settings import KEEPER, ServerSettings
-    from mlx_run.app.server.work.worker import Worker, end_on_signals
+    from mlx_run.app.server.work.worker import Worker
+    from mlx_run.app.system.signals import exiting_on_signals
 
     worker = Worker(ServerSettings(role=KEEPER, idle_seconds=CHECK_SECONDS))
     commands = Commands(worker)
@@ -48,8 +49,7 @@ def main(descriptor: str, path: str) -> None:
             empty_checks = 0 if commands.connections or worker.pool.loaded() else empty_checks + 1
         worker.stop()
 
-    end_on_signals()
-    with commands.answering(socket.socket(fileno=int(descriptor)), Path(path)):
+    with exiting_on_signals(0), commands.answering(socket.socket(fileno=int(descriptor)), Path(path)):
         worker.run(threading.Thread(target=end_when_empty, daemon=True).start)
     worker.pool.close()
 

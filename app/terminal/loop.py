@@ -1,8 +1,8 @@
 """The chat from its greeting to its last line."""
 
 from mlx_run.app.chat.conversation import UNSAVED
-from mlx_run.app.console.signals import exiting_on_signals
 from mlx_run.app.system.plaintext import argument_text
+from mlx_run.app.system.signals import exiting_on_signals
 from mlx_run.app.terminal.commands import CommandCompleter, holds_a_message, obey
 from mlx_run.app.terminal.keyboard import Keyboard
 from mlx_run.app.terminal.session import Session

@@ -33,21 +33,19 @@ class ReplyView:
         self._live: list[Text] = []
         self._due = 0.0
 
-    def show(self, piece: Piece) -> None:
+    def add(self, piece: Piece) -> None:
+        """For the next frame, or for `close`."""
         self._add(piece.reasoning, reasoning=True)
         self._add(piece.text, reasoning=False)
+
+    def show(self, piece: Piece) -> None:
+        self.add(piece)
         if self._unread and self._clock() >= self._due:
             settled = self._read()
             started = time.thread_time()
             self._draw(settled, self._markdown.preview() if self._redraws else [])
             pause = (time.thread_time() - started) / _DRAWING_SHARE
             self._due = self._clock() + min(max(pause, _FRAME_SECONDS), _SLOWEST_FRAME_SECONDS)
-
-    def show_whole(self, piece: Piece) -> None:
-        """A finished reply, of which nothing needs a preview."""
-        self._add(piece.reasoning, reasoning=True)
-        self._add(piece.text, reasoning=False)
-        self.close()
 
     def close(self) -> None:
         """Draw the rest, and a blank row under it."""

@@ -1,6 +1,7 @@
 """Showing saved messages."""
 
 from collections.abc import Iterable
+from contextlib import closing
 
 from rich.console import Console
 from rich.text import Text
@@ -29,7 +30,8 @@ def print_messages(
         if message.role == "assistant":
             for line in message.notices:
                 remark(line)
-            ReplyView(console).show_whole(Piece(message.content, message.reasoning))
+            with closing(ReplyView(console)) as view:
+                view.add(Piece(message.content, message.reasoning))
             marks += [message.ending, message.model if message.model != model else ""]
             model = message.model
         else:

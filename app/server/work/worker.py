@@ -4,8 +4,6 @@ import asyncio
 import copy
 import logging
 import queue
-import signal
-import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -195,13 +193,6 @@ class Worker:
             if not self.pool.make_room(self._busy()) or job.reply.tokens:
                 raise
             self._open(job, self.pool.use(job.target))
-
-
-def end_on_signals() -> None:
-    """Ends as after Ctrl-C, so that open requests are told, replies are saved and the port is freed."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as nohup has it
-            signal.signal(number, lambda *_: sys.exit(0))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ const secret = () => encodeURIComponent(new URLSearchParams(location.hash.slice(
 const UNREACHABLE = "mlx-run is not answering. Start it again with `mlx-run menubar` or `mlx-run serve`.";
 
 /** `status` is 0 when no answer came. */
-export class RequestError extends Error {
+class RequestError extends Error {
   constructor(message, status = 0) {
     super(message);
     this.status = status;

@@ -80,9 +80,6 @@ $("quit").hidden = !panel;
 $("quit").onclick = () => panel.postMessage("quit");
 addEventListener("hashchange", start);
 addEventListener("focus", () => document.activeElement === document.body && $("draft").focus());
-document.addEventListener("visibilitychange", () => {
-  if (document.hidden) return;
-  if (!chosenModel()) reporting(refreshModels)();
-});
+document.addEventListener("visibilitychange", () => document.hidden || chosenModel() || reporting(refreshModels)());
 start();
 poll();

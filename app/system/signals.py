@@ -7,13 +7,12 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def exiting_on_signals() -> Iterator[None]:
-    """SIGTERM and SIGHUP unwind the stack, so that a reply is saved to its last word. nohup's choice stands."""
+def exiting_on_signals(status: int | None = None) -> Iterator[None]:
+    """SIGTERM and SIGHUP unwind the stack, so that requests are told and replies are saved. nohup's choice stands."""
 
     def leave(number: int, _: object) -> None:
-        for each in before:  # A closing terminal sends two, and the second would break off the saving.
-            signal.signal(each, signal.SIG_IGN)
-        sys.exit(128 + number)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A closing terminal's second would break off the saving.
+        sys.exit(128 + number if status is None else status)
 
     before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     try:
