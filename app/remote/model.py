@@ -26,6 +26,7 @@ class RemoteStream(Iterator[Piece]):
     def __init__(self, link: Link, call: Json, progress: Progress) -> None:
         self.reply = Reply()
         self._link, self._progress, self._has_ended = link, progress, False
+        self._is_cancelled = False
         try:
             self.opening = self._heard(link.ask(call, patient=True))
         except BaseException:
@@ -36,14 +37,19 @@ class RemoteStream(Iterator[Piece]):
         try:
             piece = None if self._has_ended else self._heard(self._link.receive()).get("piece")
         except OSError:
-            self._has_ended = True
-            raise errors.Error(GONE) from None
+            self._has_ended, piece = True, None
+            if not self._is_cancelled:
+                raise errors.Error(GONE) from None
+            self.reply.finish_reason = "cancelled"
         if piece is None:
             raise StopIteration
+        self.reply.text += piece["text"]
+        self.reply.reasoning += piece["reasoning"]
         self.reply.tokens += piece["tokens"]
         return Piece(piece["text"], piece["reasoning"], tokens=tuple(piece["tokens"]))
 
     def cancel(self) -> None:
+        self._is_cancelled = True
         self._link.fall_silent()
 
     def __enter__(self) -> Self:

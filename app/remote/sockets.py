@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import chdir, suppress
 from functools import cache
@@ -72,13 +73,19 @@ class Link:
         return message
 
     def fall_silent(self) -> None:
-        """The server then stops its work, and says how far it got."""
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
+        """The server then stops its work, and says how far it got. One that does not is soon heard no more."""
+        self._shut(socket.SHUT_WR)
+        deadline = threading.Timer(PATIENCE_SECONDS, self._shut, [socket.SHUT_RD])
+        deadline.daemon = True
+        deadline.start()
 
     def close(self) -> None:
         self._lines.close()
         self._socket.close()
+
+    def _shut(self, direction: int) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(direction)
 
 
 def ask_all(message: Json) -> Iterator[tuple[Link, Json]]:
