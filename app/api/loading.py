@@ -49,8 +49,7 @@ def load(
     context = checked_context(
         context or default_context(checkpoint, blueprint.context_length), blueprint.context_length, found.name
     )
-    draft_model = draft_model or found.draft_model
-    draft = resolve(draft_model, progress=progress) if draft_model and not (link and link.rank) else None
+    draft = None if link and link.rank else resolve(draft_model, progress=progress) if draft_model else found.draft()
     its = draft.open() if draft else None
     if its and is_draft_head(its):
         blueprint, its, draft = with_draft_head(blueprint, its), None, None

@@ -44,7 +44,7 @@ class Sharing:
         with loading.shown() as progress:
             found, keywords = resolve(loading.ref, progress=progress), loading.keywords()
             if loading.draft_model:
-                keywords["draft_model"] = str(resolve(loading.draft_model, progress=progress).path)
+                keywords["draft_model"] = resolve(loading.draft_model, progress=progress)
             return shared_model(found, keywords, 60 * minutes, _start_keeper, progress)
 
 

@@ -41,6 +41,16 @@ class ResolvedModel:
         checkpoint = open_checkpoint(self.path)
         return with_layers(checkpoint, self.manifest) if self.manifest else checkpoint
 
+    def draft(self) -> "ResolvedModel | None":
+        """Never a download, since a server's client may have named the alias."""
+        try:
+            return resolve(self.draft_model, download=False) if self.draft_model else None
+        except ModelNotFoundError:
+            raise ModelNotFoundError(
+                f"{self.name}'s draft model, {Path(self.draft_model or '').name}, is gone: "
+                f"`mlx-run alias {self.name} MODEL` names the model anew."
+            ) from None
+
 
 Ref = str | os.PathLike[str] | ResolvedModel | None
 

@@ -27,7 +27,8 @@ def shared_model(
         return load(found, **keywords, progress=progress)
 
     def find() -> Link | None:
-        wish = {"ask": "use", "build": build(), "model": vars(found), "keywords": keywords, "keep": keep_seconds}
+        sent = keywords | {"draft_model": keywords["draft_model"] and keywords["draft_model"].path}
+        wish = {"ask": "use", "build": build(), "model": vars(found), "keywords": sent, "keep": keep_seconds}
         return _best(wish) or (_new_keeper(wish, start_keeper) if keep_seconds else None)
 
     if (keep_seconds or folder().is_dir()) and (link := find()):

@@ -12,6 +12,7 @@ from typing import Any
 from mlx_run.app.api.loading import load
 from mlx_run.app.api.model import Model
 from mlx_run.app.cluster import launched
+from mlx_run.app.library.aliases import Alias, aliases
 from mlx_run.app.library.files import files_stamp
 from mlx_run.app.library.installed import InstalledModel, describe, installed
 from mlx_run.app.library.resolve import ResolvedModel, resolve
@@ -32,7 +33,10 @@ class Target(ResolvedModel):
 
     @property
     def files(self) -> tuple[object, ...]:
-        return os.path.realpath(self.path), self.manifest, self.draft_model
+        return os.path.realpath(self.path), self.manifest
+
+    def stamp(self) -> list[int]:
+        return files_stamp(self.path) + (files_stamp(self.manifest) if self.manifest else [])
 
     def without_paths(self, message: str) -> str:
         """Clients are not told where files are."""
@@ -66,7 +70,8 @@ class ModelPool:
         self.pinned = launched()  # the other ranks hold the rest of the main model, and can load no other
         self._idle_seconds = math.inf if self.pinned else settings.idle_seconds or math.inf
         self._models: dict[Target, _Held] = {}
-        self._found: dict[str, Target] = {}
+        self._found: dict[str, tuple[Target, dict[str, Alias]]] = {}
+        """What each name led to, and under which aliases."""
         self._blocked: tuple[Target, set[Target]] | None = None
 
     def loaded(self) -> list[str]:
@@ -85,11 +90,11 @@ class ModelPool:
         return list(models.values())
 
     def known(self, name: str | None) -> Target | None:
-        """What a name leads to, if that is known without reading the disk."""
+        """What a name leads to, if that is known without searching the disk."""
         if self.main and (not name or name == self.main.name):
             return self.main
-        target = self._found.get((name or "").casefold())
-        return target if target in self._models else None
+        target, then = self._found.get((name or "").casefold(), (None, None))
+        return target if target and self.has(target) and not self._has_changed(target) and then == aliases() else None
 
     def find(self, name: str | None, *, or_main: bool = False) -> Target:
         """Looks a client's name up among the installed models. It is never taken as a path or a download.
@@ -98,7 +103,7 @@ class ModelPool:
         """
         if not name:
             return _default_target()
-        model = find_stored(name)
+        then, model = aliases(), find_stored(name)
         if model is None and or_main and self.main and not PATH_LIKE.search(name):
             return self.main
         target = Target.of(model) if model else None
@@ -106,7 +111,7 @@ class ModelPool:
             raise ModelNotFoundError(
                 f"This server has no model named {name[:200]!r}. GET /v1/models lists those that it has."
             )
-        self._found[name.casefold()] = target
+        self._found[name.casefold()] = target, then
         return target
 
     def offer(self, wanted: Target, keywords: Mapping[str, Any], *, keep: bool) -> Target | None:
@@ -118,8 +123,9 @@ class ModelPool:
         elif keep:
             candidates.append(replace(wanted, keywords=tuple(keywords.items())))
         for target in candidates:
-            if target.files == wanted.files and _suits(self._keywords(target), keywords):
-                if (held := self._models.get(target)) and held.stamp != files_stamp(target.path):
+            has_draft = keywords["draft_model"] or wanted.draft_model in (None, target.draft_model)
+            if target.files == wanted.files and has_draft and _suits(self._keywords(target), keywords):
+                if self._has_changed(target):
                     self.dismiss([os.path.realpath(target.path)])
                     return None
                 return target
@@ -166,6 +172,10 @@ class ModelPool:
         if self._blocked == (target, busy):  # trying again before every pass would read the headers every time
             return None
         self._blocked = None
+        if target != self.main and self._has_changed(target):  # the main model stays as the server was started with it
+            if target in busy:
+                return None
+            self._unload(target)
         while target not in self._models:
             try:
                 self._load(target, progress)
@@ -202,6 +212,10 @@ class ModelPool:
         for target in list(self._models):
             self._unload(target)
 
+    def _has_changed(self, target: Target) -> bool:
+        held = self._models.get(target)
+        return held is not None and held.stamp != target.stamp()
+
     def _idle(self, busy: set[Target]) -> dict[Target, _Held]:
         return {target: held for target, held in self._models.items() if target not in busy}
 
@@ -212,7 +226,7 @@ class ModelPool:
         return {name: keywords[name] for name in ("dtype", "context")}
 
     def _load(self, target: Target, progress: Progress) -> None:
-        keywords, stamp = self._keywords(target), files_stamp(target.path)
+        keywords, stamp = self._keywords(target), target.stamp()
         most = None if target.keywords or target == self.main else keywords.pop("context")
         model = load(target, **keywords, progress=progress)
         model.name, model.context_length = target.name, min(model.context_length, most or model.context_length)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,16 +10,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from support.hub import add_to_ollama
 from support.scripted import Script
-from support.server import running_server, wait_until
+from support.server import client_for, running_server, wait_until
 from support.tiny import write_tiny
 
 from mlx_run.app.api import loading
 from mlx_run.app.cli.options import Loading
 from mlx_run.app.cli.sharing import Sharing
 from mlx_run.app.remote import sockets
-from mlx_run.app.remote.model import RemoteModel
+from mlx_run.app.remote.model import RemoteModel, RemoteStream
 from mlx_run.errors import Error, NumericalError
+from mlx_run.progress import silent
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = '{"type": "array", "items": {"const": 1}, "minItems": 500000}'
@@ -220,3 +223,84 @@ def test_a_kept_model_is_shared_and_its_process_ends_by_itself(cli, refused, tin
         assert not list(sockets.folder().iterdir())
     finally:
         cli("stop")
+
+
+def test_ctrl_c_in_a_chat_does_not_wait_for_a_suspended_server(hub, monkeypatch):
+    listener, path = sockets.listen()
+    link = sockets.Link(path)
+    monkeypatch.setattr(sockets, "PATIENCE_SECONDS", 0.05)
+    with listener, listener.accept()[0] as server, ThreadPoolExecutor() as chat:
+        server.sendall(b"{}\n" + sockets.encoded({"piece": {"text": "So", "reasoning": "Hm", "tokens": [7]}}))
+        with RemoteStream(link, {}, silent) as stream:
+            rest = chat.submit(list, stream)
+            stream.cancel()
+            try:
+                assert [piece.text for piece in rest.result(20)] == ["So"]
+            finally:
+                server.close()
+    assert (stream.reply.finish_reason, stream.reply.text, stream.reply.reasoning) == ("cancelled", "So", "Hm")
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("weights"), format="gguf").read_bytes()
+
+
+def test_ollamas_layers_count_when_served_even_after_they_change(cli, machine, weights, loads):
+    params = {"num_predict": 9, "seed": 4, "num_ctx": 90, "presence_penalty": 2}
+    for name in ("one", "two"):
+        add_to_ollama(machine, f"library/{name}/latest", weights, system=name, params=params)
+    cli("alias", "mine", "two")
+    with running_server() as server, client_for(server) as client:
+        served = [cli("-m", name, "hi") for name in ("one", "two", "mine")]
+        assert (loads, server.worker.pool.loaded()) == ([], ["one:latest", "two:latest"])
+        assert served == [cli("-m", name, "hi", "--local") for name in ("one", "two", "mine")]
+        assert served[0] != served[1] == served[2]
+
+        def over_http():
+            return client.post("/v1/chat/completions", json={"model": "two", "messages": HELLO}).json()["usage"]
+
+        assert over_http()["completion_tokens"] == 9
+        for name in ("one", "two"):  # as `ollama create` does, leaving the weights alone
+            manifest = machine / ".ollama/models/manifests/registry.ollama.ai/library" / name / "latest"
+            add_to_ollama(machine, "library/new/latest", b"other", params=params | {"num_predict": 2})
+            new = json.loads((manifest.parent.parent / "new/latest").read_text())
+            new["layers"][0] = json.loads(manifest.read_text())["layers"][0]
+            manifest.write_text(json.dumps(new))
+        assert cli("-m", "one", "hi") == cli("-m", "one", "hi", "--local") != served[0]
+        assert over_http()["completion_tokens"] == 2
+
+
+def test_an_alias_is_served_with_its_draft_model_and_as_it_now_stands(cli, tiny, loads, tmp_path):
+    small = write_tiny(tmp_path / "small", seed=1)
+    cli("alias", "work", tiny, "--draft-model", small)
+    line = ["Hello", "-n", 9, "--temp", 0]
+    with running_server() as server, client_for(server) as client:
+        served = cli("-m", "work", *line)
+        assert (cli("-m", tiny, *line), loads) == (served, [])
+        assert served == cli("-m", "work", *line, "--local")
+        [held] = server.worker.pool._models.values()
+        assert held.model.weight_bytes > loading.load(tiny).weight_bytes
+
+        def over_http():
+            body = {"model": "work", "messages": HELLO, "max_tokens": 9, "temperature": 0}
+            return client.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]["content"]
+
+        assert over_http() == served.out
+        cli("alias", "work", small)
+        assert over_http() == cli("-m", small, *line, "--local").out != served.out
+
+
+def test_an_aliass_draft_model_that_is_gone_is_named_and_not_fetched(cli, refused, tiny, machine):
+    folder = write_tiny(machine / ".lmstudio/models/lab/small")
+    cli("alias", "work", tiny, "--draft-model", "lab/small")
+    shutil.rmtree(folder)
+    with running_server():
+        assert refused("-m", "work", "hi") == refused("-m", "work", "hi", "--local")
+    assert "draft model, small, is gone: `mlx-run alias work MODEL`" in refused("-m", "work", "hi")
+
+
+def test_a_draft_model_keeps_its_name_without_local(refused, cli, tiny, monkeypatch):
+    monkeypatch.setattr(loading, "_spell_alike", lambda *_: False)
+    cli("alias", "small", tiny)
+    assert "small cannot draft for tiny" in refused("-m", tiny, "--draft-model", "small", "hi")
