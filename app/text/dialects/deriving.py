@@ -119,7 +119,7 @@ def _reasoning(samples: Samples, head: str, answer_start: str) -> Reasoning | No
     before, found, after = samples.reasoned.partition(THOUGHT)
     if not (found and marks(before) and (first := MARK.search(after))):
         return None
-    start = before[_shared_start(before, head) :].lstrip()
+    start = _own(before, head, head).lstrip()
     if not start and marks(head) == marks(before):  # only the prompt opens it
         start = samples.prompt[_shared_start(samples.prompt, before) :].lstrip()
     start = start or before[before.rfind(marks(before)[-1]) :]  # or every turn does

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mlx_run.app.exchange.chat_options import EFFORTS
 from mlx_run.app.text.control import BREAK
 from mlx_run.app.text.dialects.deriving import ANSWER, ARGUMENTS, IDS, KEYS, NAMES, THOUGHT, WORD, Samples, derive
-from mlx_run.app.text.dialects.dialect import Dialect, Reasoning, ends_with
+from mlx_run.app.text.dialects.dialect import Dialect, Reasoning, ends_with, marks
 from mlx_run.app.text.prompts.history import (
     ID_RULES,
     REASONING_PLACES,
@@ -23,6 +23,7 @@ from mlx_run.app.text.prompts.history import (
     with_system,
     with_tools_as_text,
 )
+from mlx_run.app.text.prompts.preambles import has_preamble, with_preambles
 from mlx_run.app.text.prompts.template import TemplateFailedError, TemplateRefusedError, render
 
 _CUT = f"{BREAK[::-1]}z"  # ends a message that is to be continued
@@ -145,10 +146,23 @@ class ChatTemplate:
     def _fitted(
         self, messages: list[Json], tools: list[Json], variables: Json, abilities: Abilities, place: str | None
     ) -> str:
+        form = self.dialect.forms[0]
         if tools and not place:
-            messages = with_tools_as_text(messages, tools, self.dialect.forms[0])
-        messages = fitted(messages, abilities, lambda: self.dialect.forms[0])
-        return self._render(messages, tools if place else [], place, variables | {"add_generation_prompt": True})
+            messages = with_tools_as_text(messages, tools, form)
+
+        def rendered(messages: list[Json]) -> str:
+            messages = fitted(messages, abilities, form)
+            return self._render(messages, tools if place else [], place, variables | {"add_generation_prompt": True})
+
+        has_place = marks(form.opening) and not self.dialect.answer_start  # or else text is a message of its own
+        if (
+            has_place
+            and any(map(has_preamble, messages))
+            and abilities.call_style
+            and not self.takes("text with calls")
+        ):
+            return with_preambles(messages, form.opening, rendered)
+        return rendered(messages)
 
     def _render(self, messages: Sequence[Json], tools: list[Json], place: str | None, variables: Json) -> str:
         given: Json = {"tools": tools or None}
@@ -253,6 +267,8 @@ class ChatTemplate:
         calls = sum(len(message.get("tool_calls", ())) for message in messages)
         if messages[-1]["role"] == "system" and not ends_with(text, self._try([_ASKED]).partition(_QUESTION)[2][-8:]):
             return False  # the assistant's turn was not opened
+        if calls and text.find(ANSWER) > text.find(WORD):  # it writes a message's text after its calls
+            return False
         return bool(text) and all(content in text for content in contents) and text.count(WORD) >= calls
 
     @staticmethod

@@ -72,8 +72,8 @@ class Plainest:
         return False
 
 
-def fitted(messages: Sequence[Json], abilities: Abilities, form: Callable[[], CallForm]) -> list[Json]:
-    """`form` gives the way to write calls where the template does not."""
+def fitted(messages: Sequence[Json], abilities: Abilities, form: CallForm) -> list[Json]:
+    """`form` is the way to write calls where the template does not."""
     messages = _with_systems_placed(list(_with_calls_placed(messages, abilities, form)), abilities)
     first = next(place for place, message in enumerate([*messages, {}]) if message.get("role") != "system")
     if messages[first:] and messages[first]["role"] == "assistant" and not abilities.takes("call first"):
@@ -150,7 +150,7 @@ def _is_turn(message: Json) -> bool:
     return message["role"] in ("user", "assistant") and "tool_calls" not in message
 
 
-def _with_calls_placed(messages: Sequence[Json], abilities: Abilities, form: Callable[[], CallForm]) -> Iterator[Json]:
+def _with_calls_placed(messages: Sequence[Json], abilities: Abilities, form: CallForm) -> Iterator[Json]:
     place = count = 0
     while place < len(messages):
         message, results = messages[place], []
@@ -164,7 +164,7 @@ def _with_calls_placed(messages: Sequence[Json], abilities: Abilities, form: Cal
             yield from _round(message, results, count, abilities, form)
             count += len(message["tool_calls"])
         elif "tool_calls" in message:
-            yield _calls_as_text(message, form())
+            yield _calls_as_text(message, form)
         else:
             yield message
 
@@ -182,12 +182,10 @@ def _without(message: Json, key: str) -> Json:
     return {name: value for name, value in message.items() if name != key}
 
 
-def _round(
-    message: Json, results: list[Json], count: int, abilities: Abilities, form: Callable[[], CallForm]
-) -> Iterator[Json]:
+def _round(message: Json, results: list[Json], count: int, abilities: Abilities, form: CallForm) -> Iterator[Json]:
     """A message with calls, of which `count` went before, and their results."""
     if not (style := abilities.call_style):
-        yield _calls_as_text(message, form())
+        yield _calls_as_text(message, form)
         yield from results if not results or abilities.takes("results") else map(_result_as_text, results)
         return
     if message["content"] and not abilities.takes("text with calls"):

@@ -198,11 +198,14 @@ class ReplyParser:
         inner_framing = [each for each in framing if each[0][0] in "<["]
         if len(stray_end := marks(dialect.reasoning.end)) == 1:  # of reasoning that is off, or already closed
             framing.append(stray_end)
+        start = marks(dialect.reasoning.start)
+        may_resume = self._expected.is_chat and not self._expected.answer  # reasoning, with a control token
         breaks = _BREAKS if "" in self._heads else "\n"
-        plain = run_without([*self._heads, *(each[0][0] for each in inner_framing), *breaks])
+        plain = run_without([*self._heads, *(each[0][0] for each in inner_framing), start[0][0], *breaks])
         is_fresh = self._expected.is_chat and not self._expected.said
         while True:
-            if is_fresh and (yield from cursor.accept(*marks(dialect.reasoning.start))):
+            yield from cursor.character()
+            if (is_fresh or (may_resume and start[0] in self._controls)) and (yield from cursor.accept(*start)):
                 self._strips_reasoning = True
                 yield from self._read_reasoning()
             elif end := (yield from cursor.find_any(framing if is_fresh else inner_framing)):

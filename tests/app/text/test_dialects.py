@@ -75,6 +75,12 @@ def test_reasoning_that_the_template_only_strips():
     assert read(speaking(source.replace("m.reasoning_content", "false")), "a</thought>b") == ("a", "b", [])
 
 
+def test_a_control_token_opens_reasoning_anywhere_but_its_spelling_does_not():
+    source, text = template(reasoning=("[PONDER]", "[/PONDER]")), "a[PONDER]b[/PONDER]c"
+    assert read(speaking(source), text) == ("b", "ac", [])
+    assert read(speaking(source, False), text) == ("", text, [])
+
+
 def test_a_marker_that_repeats_the_prompts_is_dropped():
     tokenizer = speaking(template(prompt="<think>"))
     assert read(tokenizer, "<think>a</think>b") == ("a", "b", [])

@@ -107,6 +107,13 @@ def test_an_answer_that_quotes_the_end_of_reasoning_stays_whole(thought):
     )
 
 
+@pytest.mark.parametrize("late", ["", "{{ m.content if m.tool_calls }}"])
+def test_text_goes_before_its_calls_though_the_template_drops_it_or_puts_it_after(late):
+    source = NATIVE["no text with calls"].replace("<|im_end|>{% endfor %}", late + "<|im_end|>{% endfor %}")
+    messages = [user("a"), *group("calls", "Wa"), *group("calls", "Wb")]
+    assert prompt(source, messages) == prompt(template(), messages).replace(".<tool_call>", ".\n<tool_call>")
+
+
 def test_continued_reasoning_turns_reasoning_on():
     source = template(prompt="{{ '<think></think>' if not enable_thinking }}")
     assert prompt(source, [user("a"), said("assistant", "", reasoning="Hm")]).endswith("assistant\n<think>Hm")
