@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from mlx_run.app.cli.options import JsonOption, Loading, with_groups
-from mlx_run.app.console.output import print_json, print_table, progress_bar
+from mlx_run.app.console.output import notice, print_json, print_table, progress_bar
 
 
 @with_groups
@@ -36,6 +36,8 @@ def bench(
 
     work, model = measuring.Workload(prompt, reply, depth, repetitions), loading.load()
     measuring.check_fits(model, work)
+    if against and not on_gpu():
+        notice(f"Without a GPU, {against} may take seconds for each token: keep -p and -n small.")
     with progress_bar() as progress:
         speeds = {"mlx-run": measuring.measure(measuring.ours(model), work, progress)}
         model.close()

@@ -6,6 +6,7 @@ from support.tiny import write_tiny
 from mlx_run.app.cli import run
 from mlx_run.app.library.summary import summarise
 from mlx_run.app.measure import bench
+from mlx_run.archs.ops.devices import on_gpu
 from mlx_run.progress import silent
 
 QUICK = ["-p", "20", "-n", "4", "-r", "1"]
@@ -21,7 +22,9 @@ def test_rates_are_medians_of_the_timed_parts():
 def test_both_runners_are_measured_at_a_depth(tmp_path, capsys, format):
     path = str(write_tiny(tmp_path, format=format))
     assert run(["bench", "-m", path, *QUICK, "-d", "30", "--against", "mlx-lm", "--json"]) == 0
-    results = json.loads(capsys.readouterr().out)["results"]
+    out, err = capsys.readouterr()
+    results = json.loads(out)["results"]
+    assert ("keep -p and -n small" in err) != on_gpu()
     assert list(results) == ["mlx-run", "mlx-lm"]
     assert all(value > 0 for result in results.values() for value in result.values())
 
