@@ -28,4 +28,5 @@ def infill(
     options = sampling.options()
     model = sharing.open(loading)
     with progress_bar() as progress, model.stream_infill(before, after, progress=progress, **options) as stream:
-        write_reply(stream, stream.reply, max_tokens=options.get("max_tokens"), stats=stats)
+        asked = options.get("max_tokens")
+        write_reply(stream, stream.reply, max_tokens=asked, own_limit=model.defaults.max_tokens, stats=stats)

@@ -90,11 +90,11 @@ def prompt(
             chat.change(model=model_ref(model.name, model.path), **given)
             opened.enter_context(exiting_on_signals())
             pieces = opened.enter_context(turn.recording(stream))
-        write_reply(pieces, stream.reply, max_tokens=max_tokens, stats=stats)
+        write_reply(pieces, stream.reply, max_tokens=max_tokens, own_limit=model.defaults.max_tokens, stats=stats)
     if chat.problem:
         notice(f"The conversation is not saved. {chat.problem}")
     if "schema" in options and stream.reply.finish_reason == "length":
-        limit = "-n" if stream.reply.stats.reply_tokens == max_tokens else "-c"
+        limit = "-n" if stream.reply.stats.reply_tokens in (max_tokens, model.defaults.max_tokens) else "-c"
         raise Error(f"The reply was cut before its JSON was complete: raise {limit}, or ask for less.")
 
 

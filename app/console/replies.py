@@ -8,8 +8,13 @@ from mlx_run.app.console.output import dimmed, notice, printable
 from mlx_run.app.exchange.reply import Piece, Reply, Stats
 
 
-def write_reply(pieces: Iterable[Piece], reply: Reply, *, max_tokens: int | None, stats: bool) -> None:
-    """The text goes to standard output, and all else to standard error. `reply` fills as the pieces come."""
+def write_reply(
+    pieces: Iterable[Piece], reply: Reply, *, max_tokens: int | None, own_limit: int | None = None, stats: bool
+) -> None:
+    """The text goes to standard output, and all else to standard error. `reply` fills as the pieces come.
+
+    `max_tokens` is the user's limit, and `own_limit` the model's.
+    """
     for line in reply.notices:
         notice(line)
     text, reasoning = _Writer(sys.stdout), _Writer(sys.stderr, dim=True)
@@ -27,7 +32,9 @@ def write_reply(pieces: Iterable[Piece], reply: Reply, *, max_tokens: int | None
     if text.in_line and (is_cut or stats):
         print(file=sys.stderr)  # The two streams often end up in one place.
     if is_cut:
-        notice(f"The reply was cut after {reply.stats.reply_tokens} tokens: the context is full.")
+        count = reply.stats.reply_tokens
+        cause = "-n raises the model's own limit" if count == own_limit else "the context is full"
+        notice(f"The reply was cut after {count} tokens: {cause}.")
     if stats:
         notice(describe_stats(reply.stats, reply.peak_memory))
 

@@ -167,8 +167,11 @@ class Session:
         if reply.finish_reason == "cancelled":
             self.say("Stopped." if turn.answer else "Stopped. /retry asks again.")
         elif reply.finish_reason == "length":
-            at_limit = reply.stats.reply_tokens == self.conversation.options.get("max_tokens")
-            cause = "/set max_tokens default lifts that limit" if at_limit else "the context is full; /new empties it"
+            causes = {
+                self.model.defaults.max_tokens: "/set max_tokens N raises the model's own limit",
+                self.conversation.options.get("max_tokens"): "/set max_tokens default lifts that limit",
+            }
+            cause = causes.get(reply.stats.reply_tokens, "the context is full; /new empties it")
             self.say(f"Cut after {reply.stats.reply_tokens:,} tokens: {cause}.")
         elif not reply.text.strip():
             self.say("The reply is empty. /retry asks again.")

@@ -256,6 +256,8 @@ def test_ollamas_layers_count_when_served_even_after_they_change(cli, machine, w
         assert (loads, server.worker.pool.loaded()) == ([], ["one:latest", "two:latest"])
         assert served == [cli("-m", name, "hi", "--local") for name in ("one", "two", "mine")]
         assert served[0] != served[1] == served[2]
+        assert served[0].err.endswith("cut after 9 tokens: -n raises the model's own limit.\n")
+        assert "raise -n" in cli("-m", "one", "hi", "--schema", ENDLESS).err
 
         def over_http():
             return client.post("/v1/chat/completions", json={"model": "two", "messages": HELLO}).json()["usage"]

@@ -98,6 +98,15 @@ def test_turns_are_sent_shown_and_saved(user):
     assert (user.sent, saved(2)) == (["Be brief", " /new"], [" /new", "3"])
 
 
+@pytest.mark.parametrize(("count", "cause"), [(3, "model's own limit"), (2, "lifts that"), (1, "context is full")])
+def test_a_cut_reply_names_the_limit_that_it_met(user, count, cause):
+    stream = ScriptedStream([])
+    stream.reply.finish_reason, stream.reply.stats.reply_tokens = "length", count
+    vars(user.session.model).update(defaults=Options(max_tokens=3), stream_chat=lambda *_, **__: stream)
+    user.enter(f"/set max_tokens {'default' if count == 3 else 2}")
+    assert cause in user.enter("one")
+
+
 def test_ctrl_c_keeps_the_reply_so_far(user):
     assert user.enter("one", "half", CTRL_C, "never").endswith("half Stopped.")
     user.enter("two", CTRL_C)
