@@ -128,7 +128,9 @@ class ModelPool:
                 if self._has_changed(target):
                     self.dismiss([os.path.realpath(target.path)])
                     return None
-                return target
+                held = self._models.get(target)  # Ollama's num_ctx may have given it less than its keywords allow
+                if not held or (keywords["context"] or 0) <= held.model.context_length:
+                    return target
         return None
 
     def has(self, target: Target) -> bool:

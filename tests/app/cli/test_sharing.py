@@ -18,8 +18,11 @@ from support.tiny import write_tiny
 from mlx_run.app.api import loading
 from mlx_run.app.cli.options import Loading
 from mlx_run.app.cli.sharing import Sharing
+from mlx_run.app.library.resolve import resolve
 from mlx_run.app.remote import sockets
 from mlx_run.app.remote.model import RemoteModel, RemoteStream
+from mlx_run.app.server.work.pool import ModelPool, Target
+from mlx_run.app.server.work.settings import KEEPER, ServerSettings
 from mlx_run.errors import Error, NumericalError
 from mlx_run.progress import silent
 
@@ -306,3 +309,12 @@ def test_a_draft_model_keeps_its_name_without_local(refused, cli, tiny, monkeypa
     monkeypatch.setattr(loading, "_spell_alike", lambda *_: False)
     cli("alias", "small", tiny)
     assert "small cannot draft for tiny" in refused("-m", tiny, "--draft-model", "small", "hi")
+
+
+def test_a_context_past_ollamas_default_is_not_offered_by_the_model_that_has_that(machine, weights):
+    add_to_ollama(machine, "library/one/latest", weights, params={"num_ctx": 40})
+    pool, wanted = ModelPool(ServerSettings(role=KEEPER)), Target(**vars(resolve("one")))
+    for context, expected in ((None, 40), (30, 40), (64, 64)):
+        target = pool.offer(wanted, Loading(context=context).keywords(), keep=True)
+        assert pool.acquire(target, set(), silent).context_length == expected
+    pool.close()
