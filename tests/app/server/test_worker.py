@@ -158,7 +158,7 @@ class Panic(BaseException):
     """What a library written in Rust raises."""
 
 
-@pytest.mark.parametrize("failure", [RuntimeError, MemoryError, Panic])
+@pytest.mark.parametrize("failure", [RuntimeError, Panic])
 def test_after_a_failure_the_next_request_works(http, script, caplog, failure):
     script.say("Fine")
     script.failure = failure("at /private/path")
@@ -166,6 +166,16 @@ def test_after_a_failure_the_next_request_works(http, script, caplog, failure):
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
     assert "/private/path" not in response.text
     assert "/private/path" in caplog.text
+    assert complete(http, prompt="a")["text"] == "Fine"
+
+
+def test_a_pass_that_runs_out_of_memory_says_so_and_the_next_request_works(http, script):
+    script.say("Fine")
+    script.failure = MemoryError("at /private/path")
+    response = http.post("/v1/completions", json={"prompt": "a"})
+    assert (response.status_code, response.json()["error"]["type"]) == (507, "server_error")
+    assert "memory" in response.text
+    assert "/private/path" not in response.text
     assert complete(http, prompt="a")["text"] == "Fine"
 
 
