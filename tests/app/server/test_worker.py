@@ -174,7 +174,7 @@ def test_a_pass_that_runs_out_of_memory_says_so_and_the_next_request_works(http,
     script.failure = MemoryError("at /private/path")
     response = http.post("/v1/completions", json={"prompt": "a"})
     assert (response.status_code, response.json()["error"]["type"]) == (507, "server_error")
-    assert "memory" in response.text
+    assert "Memory ran out" in response.text
     assert "/private/path" not in response.text
     assert complete(http, prompt="a")["text"] == "Fine"
 
