@@ -82,9 +82,14 @@ def ours(config, recipe=None):
 
 def mlx_lm(config):
     """The same for one reply of mlx-lm's model with 4-bit weights."""
-    from mlx_lm.models.cache import make_prompt_cache
+    import_module("mlx_lm")
+    # A copy of its own, since mlx-lm makes its kernels, or finds no GPU, when it is imported.
+    with patch.dict(sys.modules):
+        for name in [name for name in sys.modules if name.partition(".")[0] == "mlx_lm"]:
+            del sys.modules[name]
+        from mlx_lm.models.cache import make_prompt_cache
 
-    family = import_module(f"mlx_lm.models.{config['model_type']}")
+        family = import_module(f"mlx_lm.models.{config['model_type']}")
     model = family.Model(family.ModelArgs.from_dict({"layer_norm_epsilon": 1e-5} | config))
     model.set_dtype(mx.bfloat16)
     nn.quantize(model, bits=4)

@@ -22,7 +22,7 @@ from mlx_run.quant.repack import q3_k
 from mlx_run.quant.repack.bits import place
 from mlx_run.quant.repack.recipes import exact_form, recipe
 
-CHUNK_WEIGHTS = 1 << 21
+CHUNK_WEIGHTS = 1 << 22
 """The most that a thread moves at a time: within its cache, yet long against the time that it holds the GIL."""
 SLICE_WEIGHTS = 1 << 22
 """What the device quantises or converts at a time."""
