@@ -80,14 +80,14 @@ CATALOG = (
         "unsloth/GLM-4.7-Flash-GGUF/GLM-4.7-Flash-Q4_K_M.gguf",
         "GLM-4.7-Flash, 30B (3B active): reasons, codes and calls tools",
         18.3,
-        21.2,
+        20.0,
     ),
     _model(
         "phi3.5-moe",
         "bartowski/Phi-3.5-MoE-instruct-GGUF/Phi-3.5-MoE-instruct-Q4_K_M.gguf",
         "Phi-3.5-MoE, 42B (6.6B active): general chat",
         25.3,
-        29.4,
+        27.5,
     ),
 )
 
