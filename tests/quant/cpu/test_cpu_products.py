@@ -9,7 +9,7 @@ from support.cpu import ALL_TARGETS, TARGETS, normal, random_weight, relative_er
 
 from mlx_run.quant.cpu.products import CpuProducts
 from mlx_run.quant.forms import AFFINE_BITS, DENSE, MXFP4, MXFP8, NVFP4, Affine
-from mlx_run.quant.planes import PLANES
+from mlx_run.quant.planes import PLANES, Planes
 
 # The kernels treat an affine form's bits and its group apart, so not every pair is compiled.
 # IQ2_S and IQ1_S differ from their neighbours in the table only in how files store them, or in the group.
@@ -40,7 +40,7 @@ def block_of(form):
 
 
 @pytest.mark.parametrize(("target", "form", "dtype"), CASES, ids=str)
-@settings(max_examples=4)
+@settings(max_examples=8)
 @given(tokens=st.integers(1, 14), rows=st.integers(1, 70), groups=st.integers(1, 20))
 @example(tokens=13, rows=65, groups=19)
 def test_linear_matches_float64_and_does_not_depend_on_the_batch(target, form, dtype, tokens, rows, groups):
@@ -53,6 +53,8 @@ def test_linear_matches_float64_and_does_not_depend_on_the_batch(target, form, d
     is_exact = dtype == mx.float32 or form == MXFP8 or (form == DENSE and dtype == mx.float16) or target == "sse2"
     typical = np.sqrt((wide(x) ** 2 @ values.T**2).sum())  # a few results can all be small by chance
     assert np.linalg.norm(wide(got) - wide(x) @ values.T) <= typical * (EXACT if is_exact else ROUNDED)
+    if got.size >= 16 or not isinstance(form, Planes):
+        assert relative_error(got, wide(x) @ values.T) < (EXACT if is_exact else ROUNDED)
 
 
 @pytest.mark.parametrize("target", [name for name in ("host", "avx2") if name in TARGETS])
