@@ -44,6 +44,12 @@ class Blueprint:
         self._head_planner = Planner(self.ops, self.quantize, self.compact)
         self._outline = self._assemble(lambda part: self._planners.get(part, self._head_planner), self.ledger)
 
+    def smallest(self) -> "Blueprint":
+        """With the smallest exact forms. If it has them already, it is not planned again."""
+        own, compact = self._head_planner, Planner(self.ops, self.quantize, compact=True)
+        types = {tensor.type.planes for tensor in self.checkpoint.tensors.values() if tensor.type.planes}
+        return self if all(own.keeps(each) == compact.keeps(each) for each in types) else replace(self, compact=True)
+
     @property
     def context_length(self) -> int:
         return self.config.context_length

@@ -58,7 +58,7 @@ def tokenizer_from_folder(folder: Path, model_config: Mapping[str, Any]) -> Toke
         named_tokens=named,
         add_bos=bool(automatic_bos if add_bos is None else add_bos),
         stop_ids=[token for source in sources for token in _ids(source.get("eos_token_id"))],
-        templates=folder_templates(folder),
+        templates=_templates(folder, config),
     )
 
 
@@ -145,8 +145,11 @@ def _ids(setting: object) -> list[int]:
 
 
 def folder_templates(folder: Path) -> dict[str, str]:
+    return _templates(folder, _optional_json(folder / "tokenizer_config.json"))
+
+
+def _templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
     """As in transformers, template files win over the setting."""
-    config = _optional_json(folder / "tokenizer_config.json")
     setting = config.get("chat_template") or _optional_json(folder / "chat_template.json").get("chat_template")
     if isinstance(setting, list):
         setting = {entry["name"]: entry["template"] for entry in setting}
